@@ -29,6 +29,16 @@ def split_reused_ids(boxes: Boxes, max_gap_frames: float) -> tuple[Boxes, list[s
     return replace(boxes, tracks=tracks), names
 
 
+def compute_frame_spans(boxes: Boxes, frame_count: int) -> dict[int, tuple[int, int]]:
+    """Return the first and last frame of each track, among the boxes in the video's `frame_count` frames."""
+    spans = {}
+    for indices in _group_indices(boxes.tracks):
+        frames = boxes.frames[indices]
+        if len(frames := frames[frames <= frame_count]):
+            spans[int(boxes.tracks[indices[0]])] = int(frames[0]), int(frames[-1])
+    return spans
+
+
 def compute_qualities(boxes: Boxes, width: int, height: int) -> np.ndarray:
     """Return (boxes,): the confidence times the share that is inside the frame and overlaps no other box.
 

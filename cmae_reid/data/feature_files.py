@@ -14,13 +14,14 @@ from cmae_reid.arrays import format_label, validate_matrix
 from cmae_reid.data.labels import LABEL_NAMES, check_tracks, find_columns, parse_label
 from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.times import parse_time
+from cmae_reid.data.track_spans import SPAN_NAMES, find_unrelated_columns, merge_frame_spans, parse_span
 from cmae_reid.errors import InputError
 from cmae_reid.serialization.atomic_write import StrPath
 
 log = logging.getLogger(__name__)
 
 FEATURE_SUFFIXES = (".npy", ".npz")
-ARRAYS = {"features": ("features",), "keys": ("keys", "key"), **LABEL_NAMES}
+ARRAYS = {"features": ("features",), "keys": ("keys", "key"), **LABEL_NAMES, **SPAN_NAMES}
 _ROW_KEY = re.compile(r".*\.np[yz]#\d+", re.IGNORECASE | re.DOTALL)
 
 
@@ -67,9 +68,13 @@ def _create_samples(path: Path, columns: Mapping[str, list[str]], rows: int) -> 
     pids, camids, tracks, times = (map(parse_label, columns.get(name, blank)) for name in LABEL_NAMES)
     try:
         seconds = [None if time is None else parse_time(time) for time in times]
+        samples = list(map(Sample, keys, pids, camids, tracks, seconds, strict=True))
+        if span_names := columns.keys() & SPAN_NAMES.keys():
+            records = ({name: columns[name][row] for name in span_names} for row in range(rows))
+            samples = merge_frame_spans(list(map(parse_span, samples, records, strict=True)))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return list(map(Sample, keys, pids, camids, tracks, seconds, strict=True))
+    return samples
 
 
 def read_features(path: Path) -> Source:
@@ -86,12 +91,17 @@ def read_features(path: Path) -> Source:
 
     columns = {}
     for label, index in indices.items():
-        values, name = arrays.pop(names[index]), f"{names[index]} in {path}"
-        _check_precision(values, name)
-        columns[label] = _format_column(values, len(features), name)
+        values, name = arrays[names[index]], f"{names[index]} in {path}"
+        if label not in SPAN_NAMES or values.shape[:1] == (len(features),) == (values.size,):
+            _check_precision(values, name)
+            columns[label] = _format_column(values, len(features), name)
+    for label in find_unrelated_columns(columns):
+        del columns[label]
+    for label in columns:
+        del arrays[names[indices[label]]]
     for name, values in arrays.items():
         if values.shape == (len(features),):
-            log.warning(f"{name} in {path} is not used. The arrays that are read are {', '.join(ARRAYS)}.")
+            log.warning(f"{name} in {path} is not used. Labels are read from keys, {', '.join(LABEL_NAMES)}.")
     samples = _create_samples(path, columns, len(features))
     check_tracks(samples, path)
     return Source(samples, features, model_id)

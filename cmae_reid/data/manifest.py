@@ -20,17 +20,19 @@ from cmae_reid.data.labels import (
 from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.tables import MAX_HEADER_LINE, find_header, read_text_lines
 from cmae_reid.data.times import parse_time
+from cmae_reid.data.track_spans import SPAN_NAMES, find_unrelated_columns, merge_frame_spans, parse_span
 from cmae_reid.errors import InputError
 
 log = logging.getLogger(__name__)
 
 MANIFEST_NAME = "manifest.csv"  # As `crop` names it.
 MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt")
-COLUMNS = {"path": ("path",), "role": ("role",), **LABEL_NAMES, "date": ("date",)}
+COLUMNS = {"path": ("path",), "role": ("role",), **LABEL_NAMES, "date": ("date",), **SPAN_NAMES}
 _VIDEO_OFFSET = re.compile(r"\d{1,7}\.\d{3}")  # What `crop` 0.3 wrote as the time without --start.
 _TIME_OF_DAY = re.compile(r"\d\d?:\d\d")
 PATH_NAMES = COLUMNS["path"], FALLBACK_NAMES["path"]
-CROP_COLUMNS = ["path", "camid", "track", "time", "frame", "video"]  # As `crop` writes them.
+CROP_COLUMNS = ["path", "camid", "track", "time", "frame", "video"]  # Every manifest from `crop` has these.
+CROP_SPAN_COLUMNS = ["start", "end", "first_frame", "last_frame"]
 ROLES = {"gallery": "gallery", "probe": "probe", "probes": "probe", "query": "probe", "train": "train"}
 
 
@@ -40,7 +42,7 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
         if header := find_header(lines, path_names):
             return header
     raise InputError(
-        f"{path} has no header with the column path. Add one; the others are {', '.join([*COLUMNS][1:-1])}."
+        f"{path} has no header with the column path. Add one; the others are role, {', '.join(LABEL_NAMES)}."
     )
 
 
@@ -70,18 +72,31 @@ def _holds_file_names(lines: list[str], separator: str, header: list[str], colum
     return any(row[column_index].strip().lower().endswith(SUFFIXES) for row in rows if len(row) > column_index)
 
 
-def _read_records(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+def _read_records(path: Path) -> list[tuple[int, dict[str, str]]]:
     """Each filled row below the header, as its line number and the cells of those `COLUMNS` that the file has."""
     lines = [line.removesuffix("\n") + "\n" for line in read_text_lines(path)]
     header_index, separator, header = _find_header(path, lines)
     columns = find_columns(header, COLUMNS, path)
-    rows = csv.reader(lines[header_index + 1 :], delimiter=separator, skipinitialspace=True)
     if "pid" in columns and _holds_file_names(lines[header_index + 1 :], separator, header, columns["pid"]):
         del columns["pid"]
-    is_from_crop = set(CROP_COLUMNS) <= set(header)
-    used = {"", *(header[index].strip() for index in columns.values()), *(CROP_COLUMNS if is_from_crop else ())}
+    records = list(_parse_rows(path, lines, (header_index, separator, header), columns))
+    span_cells = {name: [record[name] for _, record in records] for name in columns if name in SPAN_NAMES}
+    for name in find_unrelated_columns(span_cells):
+        del columns[name]
+        for _, record in records:
+            del record[name]
+    used = {"", *(header[index].strip() for index in columns.values())}
     if unused := [name.strip() for name in header if name.strip() not in used]:
         log.warning(f"Unused columns of {path}: {', '.join(unused)}. Labels are read from {', '.join(LABEL_NAMES)}.")
+    return records
+
+
+def _parse_rows(
+    path: Path, lines: list[str], found_header: tuple[int, str, list[str]], columns: dict[str, int]
+) -> Iterator[tuple[int, dict[str, str]]]:
+    header_index, separator, header = found_header
+    rows = csv.reader(lines[header_index + 1 :], delimiter=separator, skipinitialspace=True)
+    is_from_crop = set(CROP_COLUMNS) <= set(header)
     while True:
         line = header_index + rows.line_num + 2
         unclosed = f"{path}, line {line}: a quote is not closed. Close it or remove it."
@@ -103,7 +118,17 @@ def _read_records(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
         if "".join(cells).strip() and normalise_column_name(record["path"]) != normalise_column_name(
             header[columns["path"]]
         ):  # Joined files repeat the header.
-            yield line, {name: _strip_cell(name, cell) for name, cell in record.items()}
+            yield line, _add_date({name: _strip_cell(name, cell) for name, cell in record.items()})
+
+
+def _add_date(record: dict[str, str]) -> dict[str, str]:
+    """Prefix the column `date` to each time of day in `record`. Without a time, the date is the time."""
+    if date := parse_label(record.get("date", "")):
+        for name in ("time", "start", "end"):
+            if _TIME_OF_DAY.match(record.get(name, "")):
+                record[name] = f"{date} {record[name]}"
+        record["time"] = parse_label(record.get("time", "")) or date
+    return record
 
 
 def _parse_role(record: dict[str, str]) -> str | None:
@@ -126,10 +151,8 @@ def _parse_sample(record: dict[str, str], directory: Path, resolve: Callable[[Pa
     if found is None:
         raise InputError(f"there is no file {image}. Correct the path or remove the row.")
     pid, camid, track, time = (parse_label(record.get(name, "")) for name in LABEL_NAMES)
-    if date := parse_label(record.get("date", "")):
-        time = f"{date} {time}" if time and _TIME_OF_DAY.match(time) else time or date
     key = str(resolve(found.parent) / found.name)  # As the image's key is when it is given by itself.
-    return Sample(key, pid, camid, track, None if time is None else parse_time(time), read_crop)
+    return parse_span(Sample(key, pid, camid, track, None if time is None else parse_time(time), read_crop), record)
 
 
 def read_manifest(path: Path) -> dict[str | None, Source]:
@@ -150,4 +173,4 @@ def read_manifest(path: Path) -> dict[str | None, Source]:
         raise InputError(f"{path} lists no images. Add a row for each.")
     for samples in roles.values():
         check_tracks(samples.values(), path)
-    return {role: Source(list(samples.values())) for role, samples in roles.items()}
+    return {role: Source(merge_frame_spans(list(samples.values()))) for role, samples in roles.items()}

@@ -28,6 +28,8 @@ class Sample:
         track: A run of crops of one person from one camera. Its name means nothing on another camera or side.
         time: When the crop was taken, in seconds since 1970.
         reader: Gives the image for the key. A benchmark's reader may shrink it, align a face or draw a person.
+        start_time, end_time: The times of the track's first and last box, which need not have a crop.
+        frame_span: The track's video, and the numbers of its first and last frame in that video, inclusive.
     """
 
     key: str
@@ -36,6 +38,9 @@ class Sample:
     track: str | None = None
     time: float | None = None
     reader: Callable[[Path], np.ndarray] = read_image
+    start_time: float | None = None
+    end_time: float | None = None
+    frame_span: tuple[str, int, int] | None = None
 
     def read(self) -> np.ndarray:
         """(height, width, 3) RGB bytes, at the size at which the camera gave them."""

@@ -40,6 +40,13 @@ def parse_time(text: str, period_end: bool = False) -> float:
     return parsed.timestamp()
 
 
+def is_absolute_time(text: str) -> bool:
+    """Return whether `text` is a date or a Unix timestamp, as opposed to a frame number or an offset in a video."""
+    if _NUMBER.fullmatch(text):
+        return float(text.replace(",", ".")) >= MIN_ABSOLUTE_TIMESTAMP
+    return bool(re.search(r"(?<![\d.])(19|2\d)\d\d", text))
+
+
 def _parse_timestamp(text: str) -> float:
     timestamp = float(text.replace(",", "."))
     if timestamp >= MAX_TIMESTAMP:

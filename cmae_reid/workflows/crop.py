@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from cmae_reid.data.box_selection import compute_qualities, select_boxes, split_reused_ids
+from cmae_reid.data.box_selection import compute_frame_spans, compute_qualities, select_boxes, split_reused_ids
 from cmae_reid.data.boxes import Boxes, BoxOptions, read_boxes
 from cmae_reid.data.images import is_blank
-from cmae_reid.data.manifest import CROP_COLUMNS, MANIFEST_NAME
+from cmae_reid.data.manifest import CROP_COLUMNS, CROP_SPAN_COLUMNS, MANIFEST_NAME
 from cmae_reid.data.tables import read_text_lines
 from cmae_reid.data.times import format_time, parse_time
 from cmae_reid.data.video import CorruptVideoError, Frame, open_video
@@ -53,11 +53,24 @@ class CropResult:
 class _Crop:
     track: int
     frame: int
-    seconds: float | None
 
     @property
     def file_name(self) -> str:
         return f"{self.frame:06}.png"
+
+
+@dataclass(frozen=True)
+class _Timeline:
+    """The `start_time` of a video, each frame's offset from it in seconds, and each track's first and last frame."""
+
+    video_path: Path
+    start_time: float | None
+    frame_seconds: Sequence[float | None]
+    frame_spans: dict[int, tuple[int, int]]
+
+    def format_frame_time(self, frame_number: int) -> str:
+        seconds = self.frame_seconds[frame_number - 1]
+        return "" if self.start_time is None or seconds is None else format_time(self.start_time + seconds)
 
 
 def crop(
@@ -117,7 +130,8 @@ def crop(
     selected = select_boxes(tracked, qualities, per_track)
 
     with ExitStack() as manifest_lock, stage_files(Path(out)) as staging_directory:
-        crops, problems = _write_crops(chain([first], opened.frames), tracked, selected, staging_directory / camid)
+        frames = chain([first], opened.frames)
+        crops, frame_seconds, problems = _write_crops(frames, tracked, selected, staging_directory / camid)
         if not crops:
             raise InputError(" ".join([f"No box of {boxes} gave a crop. Are they from {video}?", *problems]))
         manifest_lock.enter_context(lock_file(manifest_path))
@@ -125,7 +139,8 @@ def crop(
         track_names = _make_names_unique(track_names, Path(out) / camid, rows)
         for track in {crop.track for crop in crops}:
             (staging_directory / camid / str(track)).rename(staging_directory / camid / f"track_{track_names[track]}")
-        rows += [_format_row(crop, camid, track_names[crop.track], start_time, video_path) for crop in sorted(crops)]
+        timeline = _Timeline(video_path, start_time, frame_seconds, compute_frame_spans(tracked, len(frame_seconds)))
+        rows += [_format_row(crop, camid, track_names[crop.track], timeline) for crop in sorted(crops)]
         _write_manifest(staging_directory / MANIFEST_NAME, columns, rows)
 
     track_count = len({crop.track for crop in crops})
@@ -147,16 +162,21 @@ def _get_camera_name(camera: str | None, video_path: Path) -> str:
 
 def _write_crops(
     frames: Iterable[Frame], boxes: Boxes, selected: np.ndarray, directory: Path
-) -> tuple[list[_Crop], list[str]]:
-    """Write the `selected` boxes as `directory`/TRACK/FRAME.png in one pass. Return the crops and any errors."""
+) -> tuple[list[_Crop], list[float | None], list[str]]:
+    """Write the `selected` boxes as `directory`/TRACK/FRAME.png in one pass.
+
+    Returns:
+        The crops, `Frame.seconds` of every decoded frame, and any errors.
+    """
     indices_by_frame: dict[int, list[int]] = {}
     for index in selected.tolist():
         indices_by_frame.setdefault(int(boxes.frames[index]), []).append(index)
 
-    crops, problems, frame_number = [], [], 0
+    crops, frame_seconds, problems, frame_number = [], [], [], 0
     with track_progress("Cropping", int(boxes.frames[-1])) as advance:
         try:
             for frame_number, frame in enumerate(frames, 1):
+                frame_seconds.append(frame.seconds)
                 try:
                     if indices := indices_by_frame.pop(frame_number, None):
                         crops += _write_frame_crops(frame, boxes, indices, directory)
@@ -170,7 +190,7 @@ def _write_crops(
             f"{late_count:,} box(es) lie past the end: the last frame is {frame_number:,}, "
             f"and they continue to {boxes.frames[-1]:,}."
         )
-    return crops, problems
+    return crops, frame_seconds, problems
 
 
 def _write_frame_crops(frame: Frame, boxes: Boxes, indices: list[int], directory: Path) -> list[_Crop]:
@@ -179,7 +199,7 @@ def _write_frame_crops(frame: Frame, boxes: Boxes, indices: list[int], directory
         left, top, right, bottom = boxes.corners[index].clip(0)
         image = np.ascontiguousarray(pixels[top:bottom, left:right])
         if image.size and not is_blank(image):
-            crops.append(_Crop(int(boxes.tracks[index]), int(boxes.frames[index]), frame.seconds))
+            crops.append(_Crop(int(boxes.tracks[index]), int(boxes.frames[index])))
             path = directory / str(crops[-1].track) / crops[-1].file_name
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(image).save(path)
@@ -195,7 +215,7 @@ def _read_manifest_rows(
 ) -> tuple[list[str], ManifestRows]:
     """Return the columns and the rows from earlier videos, with any columns that the user has added."""
     if not path.exists() or not path.stat().st_size:
-        return CROP_COLUMNS, []
+        return CROP_COLUMNS + CROP_SPAN_COLUMNS, []
     table = csv.DictReader(read_text_lines(path))
     columns, rows = list(table.fieldnames or ()), list(table)
     if not set(CROP_COLUMNS) <= set(columns) or any(None in row for row in rows):
@@ -208,7 +228,7 @@ def _read_manifest_rows(
             f"{video_path} and {min(earlier_videos)} would both be camera {camid}. "
             "Give --camera: that name if they are from one camera, or else another."
         )
-    return columns, rows
+    return columns + [column for column in CROP_SPAN_COLUMNS if column not in columns], rows
 
 
 def _make_names_unique(names: Sequence[str], camera_directory: Path, rows: ManifestRows) -> list[str]:
@@ -220,14 +240,19 @@ def _make_names_unique(names: Sequence[str], camera_directory: Path, rows: Manif
     return [name + suffix for name in names]
 
 
-def _format_row(crop: _Crop, camid: str, track: str, start_time: float | None, video_path: Path) -> dict[str, str]:
+def _format_row(crop: _Crop, camid: str, track: str, timeline: _Timeline) -> dict[str, str]:
+    first_frame, last_frame = timeline.frame_spans[crop.track]
     return {
         "path": f"{camid}/track_{track}/{crop.file_name}",
         "camid": camid,
         "track": track,
-        "time": "" if start_time is None or crop.seconds is None else format_time(start_time + crop.seconds),
+        "time": timeline.format_frame_time(crop.frame),
         "frame": str(crop.frame),
-        "video": str(video_path),
+        "video": str(timeline.video_path),
+        "start": timeline.format_frame_time(first_frame),
+        "end": timeline.format_frame_time(last_frame),
+        "first_frame": str(first_frame),
+        "last_frame": str(last_frame),
     }
 
 

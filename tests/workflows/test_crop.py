@@ -324,3 +324,22 @@ def test_read_boxes_reads_class_before_non_numeric_cell(write_boxes, trailing_ce
 def test_read_boxes_reads_thousands_point_beside_decimal_comma(tmp_path):
     (tmp_path / "boxes.txt").write_text("1;7;1.100;20;12;30;0,9\n")
     assert read_boxes(tmp_path / "boxes.txt", (1920, 1080)).corners.tolist() == [[1100, 20, 1112, 50]]
+
+
+@pytest.mark.parametrize("start", [None, "2024-05-01T09:30:00Z"])
+def test_crop_records_first_and_last_box_of_each_track(video, write_boxes, tmp_path, caplog, start):
+    boxes = write_boxes(*make_static_boxes(1, range(3, 22)), *make_static_boxes(2, range(20, 45), (60, 20, 12, 30)))
+    samples = read_source(crop(video, boxes, tmp_path / "out", start=start, per_track=1).manifest).samples
+    assert get_frame_numbers(samples) == [12, 32]
+    assert [sample.frame_span for sample in samples] == [(str(video), 3, 21), (str(video), 20, 40)]
+    times = [time and round(time - 1714555800, 3) for s in samples for time in (s.start_time, s.end_time)]
+    assert times == ([0.2, 2.0, 1.9, 3.9] if start else [None] * 4)
+    assert not caplog.messages
+
+
+def test_crop_adds_to_manifest_without_span_columns(video, write_boxes, tmp_path):
+    boxes = write_boxes(*make_static_boxes(1, range(1, 41)))
+    manifest = crop(video, boxes, tmp_path / "out", per_track=2).manifest
+    manifest.write_text("".join(",".join(line.split(",")[:6]) + "\n" for line in manifest.read_text().splitlines()))
+    crop(video, boxes, tmp_path / "out", camera="yard", per_track=1)
+    assert [sample.frame_span[1:] for sample in read_source(manifest).samples] == [(11, 31), (11, 31), (1, 40)]
