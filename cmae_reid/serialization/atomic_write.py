@@ -4,13 +4,12 @@ import glob
 import os
 import secrets
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from itertools import chain
 from pathlib import Path
 
 from cmae_reid.errors import StorageError
+from cmae_reid.serialization.directory_transaction import begin_transaction, recover_transactions
 
 StrPath = str | os.PathLike[str]
 
@@ -74,18 +73,19 @@ def is_generated_page(path: Path) -> bool:
 def stage_files(directory: Path) -> Iterator[Path]:
     """Yield an empty private directory whose files move into `directory` after the block: all of them, or none.
 
+    That holds if the process is killed too, and the next call deletes what such a process left. Concurrent writers of
+    the same files must hold a `lock_file` until the block has exited.
+
     Subdirectories are merged. Directories that are created are accessible to their owner only, as are new files; a
     file that replaces another keeps the other's permissions.
     """
     with translate_write_errors(directory), ExitStack() as rollback:
         _create_private_directory(directory, rollback)
-        with tempfile.TemporaryDirectory(prefix=".staging-", dir=directory) as temporary, ExitStack() as undo_moves:
-            staged, backups = Path(temporary, "new"), Path(temporary, "old")
-            staged.mkdir()
-            backups.mkdir()
-            yield staged
-            _move_contents(staged, directory, backups, undo_moves)
-            undo_moves.pop_all()
+        recover_transactions(directory)
+        with begin_transaction(directory) as transaction:
+            yield transaction.new_directory
+            recover_transactions(directory)
+            transaction.commit()
         rollback.pop_all()
 
 
@@ -98,20 +98,6 @@ def _create_private_directory(directory: Path, rollback: ExitStack) -> None:
 def _delete_if_empty(directory: Path) -> None:
     with suppress(OSError):
         directory.rmdir()
-
-
-def _move_contents(source_directory: Path, target_directory: Path, backups: Path, rollback: ExitStack) -> None:
-    for source in sorted(source_directory.iterdir()):
-        target = target_directory / source.name
-        if source.is_dir() and target.is_dir():
-            _move_contents(source, target, backups, rollback)
-            continue
-        for path in chain([source], source.rglob("*")):
-            path.chmod(0o700 if path.is_dir() else 0o600)
-        if source.is_file() and target.is_file():
-            shutil.copymode(target, source)
-            rollback.callback(target.replace(backups / secrets.token_hex(8)).replace, target)
-        rollback.callback(source.replace(target).replace, source)
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from cmae_reid.data.video import CorruptVideoError, Frame, open_video
 from cmae_reid.errors import ImageError, InputError
 from cmae_reid.progress import track_progress
 from cmae_reid.serialization.atomic_write import StrPath, check_output_path, lock_file, stage_files
+from cmae_reid.serialization.directory_transaction import recover_transactions
 
 log = logging.getLogger(__name__)
 
@@ -109,6 +110,7 @@ def crop(
         raise InputError("--per-track and --fps must be positive.")
     if manifest_path.resolve().is_relative_to(video_path):
         raise InputError(f"{out} is inside {video}, where its crops would be read as frames. Choose another --out.")
+    recover_transactions(Path(out))  # A killed run may have committed this video, which is then refused below.
     check_output_path(manifest_path, "a manifest written by `crop`", _has_crop_columns, [video, boxes])
     _read_manifest_rows(manifest_path, camid, video_path, camera is None)  # Refuses a conflict before the work.
 
