@@ -1,10 +1,8 @@
 """The feedback file: pairs of tracks that a reviewer marked as the same person or as different people."""
 
-import csv
-import io
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -12,7 +10,7 @@ import numpy as np
 
 from cmae_reid.arrays import UNLABELLED, find_components
 from cmae_reid.data.labels import normalise_camera_name, parse_label
-from cmae_reid.data.tables import escape_formula, read_named_rows
+from cmae_reid.data.tables import Row, Table
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.errors import InputError
 from cmae_reid.serialization.atomic_write import StrPath
@@ -27,12 +25,13 @@ TrackName = tuple[str, str]
 
 @dataclass(frozen=True)
 class MarkedPair:
-    """One row of a feedback file, with its line number."""
+    """One row of a feedback file, with its line number and the file's path."""
 
     first: TrackName
     second: TrackName
     is_same: bool
     line: int = 0
+    path: str = "The feedback"
 
 
 @dataclass(frozen=True)
@@ -49,32 +48,23 @@ class Constraints:
 
 @dataclass(frozen=True)
 class Feedback:
-    """The rows of the file `path`."""
+    """The marked rows of one or more feedback files."""
 
     pairs: Sequence[MarkedPair] = ()
-    path: StrPath = "The feedback"
 
     @classmethod
     def read(cls, path: StrPath | None) -> Feedback:
         """None gives no pairs. A row whose column `same` is blank has not been reviewed, and is skipped."""
         if path is None:
             return cls()
-        pairs = []
-        for line, row in read_named_rows(Path(path), COLUMNS):
-            if (is_same := _VERDICTS.get((parse_label(row["same"]) or "").lower())) is not None:
-                names = (row["camid_a"], row["track_a"]), (row["camid_b"], row["track_b"])
-                pairs.append(MarkedPair(*names, is_same, line))
-            elif row["same"]:
-                raise InputError(f"{path}, line {line}: same is {row['same']!r}. Expected 1 or 0, or yes or no.")
-        return cls(pairs, path)
+        if not Path(path).exists():
+            raise InputError(f"Cannot read {path}: it does not exist. Check the path.")
+        return cls(FeedbackFile.read(Path(path)).list_pairs())
 
-    def to_csv(self) -> bytes:
-        text = io.StringIO()
-        writer = csv.writer(text)
-        writer.writerow(COLUMNS)
-        for pair in self.pairs:
-            writer.writerow([*map(escape_formula, (*pair.first, *pair.second)), int(pair.is_same)])
-        return text.getvalue().encode("utf-8-sig", "replace")
+    def select_tracks(self, tracks: Tracks) -> Feedback:
+        """Return the pairs whose two tracks are both in `tracks`."""
+        names = set(map(normalise_track_name, tracks.names))
+        return Feedback([pair for pair in self.pairs if get_pair_key(pair.first, pair.second) <= names])
 
     def resolve_pairs(self, tracks: Tracks) -> Constraints:
         """Return the pairs as indices into `tracks`.
@@ -82,7 +72,63 @@ class Feedback:
         Raises:
             InputError: If a row names an unknown track, or contradicts other rows, the labels or the times.
         """
-        return _resolve_pairs(self.pairs, tracks, self.path) if self.pairs else Constraints()
+        return _resolve_pairs(self.pairs, tracks) if self.pairs else Constraints()
+
+
+@dataclass(frozen=True)
+class FeedbackFile:
+    """A feedback file for editing. Edits preserve its other columns, its unreviewed rows and its separator."""
+
+    path: Path
+    table: Table
+
+    @classmethod
+    def read(cls, path: Path) -> FeedbackFile:
+        """A missing file has no rows."""
+        return cls(path, Table.read(path, COLUMNS))
+
+    def list_pairs(self) -> list[MarkedPair]:
+        """Return the rows that have a value in the column `same`."""
+        pairs = []
+        for row in self.table.filled_rows:
+            if (is_same := _VERDICTS.get((parse_label(row.values["same"]) or "").lower())) is not None:
+                pairs.append(MarkedPair(*_get_track_names(row), is_same, row.line, str(self.path)))
+            elif cell := row.values["same"]:
+                raise InputError(f"{self.path}, line {row.line}: same is {cell!r}. Expected 1 or 0, or yes or no.")
+        return pairs
+
+    def set_mark(self, first: TrackName, second: TrackName, is_same: bool | None) -> FeedbackFile:
+        """Return the file with `is_same` in every row of this pair, or in a new row.
+
+        None clears the mark, and deletes the row unless it has a value in another column.
+        """
+        key, verdict = get_pair_key(first, second), "" if is_same is None else str(int(is_same))
+        rows, has_row = [], False
+        for row in self.table.rows:
+            if not row.values or get_pair_key(*_get_track_names(row)) != key:
+                rows.append(row)
+                continue
+            has_row = True
+            other_cells = [cell for index, cell in enumerate(row.cells) if index not in self.table.indices.values()]
+            if verdict or any(other_cells) or not row.values["same"]:
+                rows.append(self.table.update_row(row, {"same": verdict}))
+        if verdict and not has_row:
+            rows.append(self.table.update_row(None, dict(zip(COLUMNS, (*first, *second, verdict), strict=True))))
+        return replace(self, table=replace(self.table, rows=rows))
+
+    def delete_rows(self, is_deleted: Callable[[TrackName], bool]) -> FeedbackFile:
+        """Return the file without the rows that name a track for which `is_deleted` is true."""
+        rows = [row for row in self.table.rows if not (row.values and any(map(is_deleted, _get_track_names(row))))]
+        return replace(self, table=replace(self.table, rows=rows))
+
+
+def _get_track_names(row: Row) -> tuple[TrackName, TrackName]:
+    return (row.values["camid_a"], row.values["track_a"]), (row.values["camid_b"], row.values["track_b"])
+
+
+def get_pair_key(first: TrackName, second: TrackName) -> frozenset[TrackName]:
+    """Return a key that is independent of the order and the spelling of the two names."""
+    return frozenset(map(normalise_track_name, (first, second)))
 
 
 def normalise_track_name(name: TrackName) -> TrackName:
@@ -91,7 +137,7 @@ def normalise_track_name(name: TrackName) -> TrackName:
     return normalise_camera_name(camid), str(int(track)) if track.isdecimal() else track
 
 
-def _resolve_pairs(pairs: Sequence[MarkedPair], tracks: Tracks, source: object) -> Constraints:
+def _resolve_pairs(pairs: Sequence[MarkedPair], tracks: Tracks) -> Constraints:
     indices = {normalise_track_name(name): index for index, name in enumerate(tracks.names)}
     exact_indices = {name: index for index, name in enumerate(tracks.names)}
     resolved = np.empty((len(pairs), 2), np.int64)
@@ -99,33 +145,41 @@ def _resolve_pairs(pairs: Sequence[MarkedPair], tracks: Tracks, source: object) 
         for column, name in enumerate((pair.first, pair.second)):
             if (index := exact_indices.get(name, indices.get(normalise_track_name(name)))) is None:
                 raise InputError(
-                    f"{source}, line {pair.line}: the site has no track {name[1]!r} on camera {name[0]!r}. "
+                    f"{pair.path}, line {pair.line}: the site has no track {name[1]!r} on camera {name[0]!r}. "
                     "Correct or remove the row."
                 )
             resolved[row, column] = index
     is_same = np.array([pair.is_same for pair in pairs], bool)
     constraints = Constraints(resolved[is_same], resolved[~is_same])
 
-    lines = np.array([pair.line for pair in pairs], np.int64)
-    for first, second, reason, own_lines in _find_contradictions(constraints, lines[~is_same], tracks):
-        chain = _find_chain(constraints, lines[is_same], tracks, first, second)
-        if all_lines := sorted({*chain, *own_lines}):
+    same_pairs, different_pairs = ([pair for pair in pairs if pair.is_same == value] for value in (True, False))
+    for first, second, reason, own_pairs in _find_contradictions(constraints, different_pairs, tracks):
+        if causes := [*_find_chain(constraints, same_pairs, tracks, first, second), *own_pairs]:
             (camid_a, track_a), (camid_b, track_b) = tracks.names[first], tracks.names[second]
             raise InputError(
-                f"{source} has a contradiction in line(s) {', '.join(map(str, all_lines))}: track {track_a} of camera "
-                f"{camid_a} and track {track_b} of camera {camid_b} would be one person, but {reason}."
+                f"{_format_contradiction(causes)}: track {track_a} of camera {camid_a} and track {track_b} of camera "
+                f"{camid_b} would be one person, but {reason}."
             )
     return constraints
 
 
+def _format_contradiction(pairs: Iterable[MarkedPair]) -> str:
+    lines_by_path = defaultdict(list)
+    for path, line in sorted({(pair.path, pair.line) for pair in pairs}):
+        lines_by_path[path].append(str(line))
+    (first_path, first_lines), *others = ((path, ", ".join(lines)) for path, lines in lines_by_path.items())
+    suffix = "".join(f", with line(s) {lines} of {path}" for path, lines in others)
+    return f"{first_path} has a contradiction in line(s) {first_lines}{suffix}"
+
+
 def _find_contradictions(
-    constraints: Constraints, different_lines: np.ndarray, tracks: Tracks
-) -> Iterator[tuple[int, int, str, list[int]]]:
-    """Yield two tracks of one group that cannot be one person, the reason, and any line that says so."""
+    constraints: Constraints, different_pairs: Sequence[MarkedPair], tracks: Tracks
+) -> Iterator[tuple[int, int, str, list[MarkedPair]]]:
+    """Yield two tracks of one group that cannot be one person, the reason, and any row that says so."""
     groups = constraints.compute_groups(tracks)
-    for (first, second), line in zip(constraints.different, different_lines.tolist(), strict=True):
+    for (first, second), pair in zip(constraints.different, different_pairs, strict=True):
         if groups[first] == groups[second]:
-            yield first, second, f"line {line} marks them as different", [line]
+            yield first, second, f"line {pair.line} marks them as different", [pair]
 
     joined = np.flatnonzero(np.isin(groups, groups[constraints.same]))
     labelled = joined[tracks.labels[joined] != UNLABELLED]
@@ -133,26 +187,31 @@ def _find_contradictions(
         if groups[first] == groups[second] and tracks.labels[first] != tracks.labels[second]:
             yield first, second, "the source labels them as different people", []
 
-    in_time_order = joined[np.lexsort((tracks.start_times[joined], tracks.cameras[joined], groups[joined]))]
-    for first, second in pairwise(in_time_order):
-        if groups[first] == groups[second] and tracks.are_simultaneous(first, second):
-            yield first, second, "they overlap in time on that camera", []
+    # Two labelled tracks of one group share their label, so their overlap is the source's and not the feedback's.
+    by_group = joined[np.argsort(groups[joined], kind="stable")]
+    for members in np.split(by_group, np.flatnonzero(np.diff(groups[by_group])) + 1):
+        for first in members[tracks.labels[members] == UNLABELLED]:
+            others = members[members != first]
+            for second in others[tracks.are_simultaneous(np.full_like(others, first), others)]:
+                yield first, second, "they overlap in time on that camera", []
 
 
-def _find_chain(constraints: Constraints, same_lines: np.ndarray, tracks: Tracks, start: int, end: int) -> list[int]:
-    """Return the lines of the shortest chain of `same` pairs from `start` to `end`. Labels join without a line."""
-    neighbours: dict[int, list[tuple[int, list[int]]]] = defaultdict(list)
-    edges: list[tuple[list[int], list[int]]] = [(pair, []) for pair in tracks.list_label_pairs().tolist()]
-    edges += [(pair, [line]) for pair, line in zip(constraints.same.tolist(), same_lines.tolist(), strict=True)]
-    for (first, second), lines in edges:
-        neighbours[first].append((second, lines))
-        neighbours[second].append((first, lines))
-    chains: dict[int, list[int]] = {start: []}
+def _find_chain(
+    constraints: Constraints, same_pairs: Sequence[MarkedPair], tracks: Tracks, start: int, end: int
+) -> list[MarkedPair]:
+    """Return the shortest chain of `same_pairs` from `start` to `end`. Labels join tracks without a row."""
+    neighbours: dict[int, list[tuple[int, list[MarkedPair]]]] = defaultdict(list)
+    edges: list[tuple[list[int], list[MarkedPair]]] = [(edge, []) for edge in tracks.list_label_pairs().tolist()]
+    edges += [(edge, [pair]) for edge, pair in zip(constraints.same.tolist(), same_pairs, strict=True)]
+    for (first, second), pairs in edges:
+        neighbours[first].append((second, pairs))
+        neighbours[second].append((first, pairs))
+    chains: dict[int, list[MarkedPair]] = {start: []}
     queue = deque([start])
     while end not in chains:
         track = queue.popleft()
-        for neighbour, lines in neighbours[track]:
+        for neighbour, pairs in neighbours[track]:
             if neighbour not in chains:
-                chains[neighbour] = chains[track] + lines
+                chains[neighbour] = chains[track] + pairs
                 queue.append(neighbour)
     return chains[end]

@@ -1,8 +1,10 @@
 """CSV files as people and spreadsheets write them: finding the header, and keeping text from becoming a formula."""
 
 import csv
+import io
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from cmae_reid.data.labels import find_columns, normalise_column_name
@@ -39,19 +41,78 @@ def find_header(lines: Sequence[str], column_names: Collection[str]) -> tuple[in
     return None
 
 
-def read_named_rows(path: Path, columns: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Yield the line number and the cells of each filled row. Every one of `columns` is required."""
-    lines, names = list(read_text_lines(path)), {normalise_column_name(column): column for column in columns}
-    header_index, separator, header = find_header(lines, list(names)[:1]) or (0, ",", [])
-    indices = find_columns(header, {name: (name,) for name in names}, path)
-    if missing := [column for name, column in names.items() if name not in indices]:
-        raise InputError(f"{path} has no column {missing[0]}. Its header must have {', '.join(columns)}.")
-    rows = csv.reader(lines[header_index + 1 :], delimiter=separator, skipinitialspace=True, strict=True)
-    try:
-        for cells in rows:
-            if not "".join(cells).strip() or cells == header:
-                continue
-            cells = [re.sub(f"{_CELL_START}'{_FORMULA}", "", cell.strip()) for cell in cells] + [""] * len(header)
-            yield header_index + 1 + rows.line_num, {names[name]: cells[index] for name, index in indices.items()}
-    except csv.Error as error:
-        raise InputError(f"{path}, line {header_index + 1 + rows.line_num}: {error}. Check its quotes.") from None
+@dataclass(frozen=True)
+class Row:
+    """One record of a `Table`.
+
+    Attributes:
+        line: The number of its last line in the file.
+        cells: Its cells as they were saved, at least one for each column of the header.
+        values: The cells of the required columns, stripped and unescaped. Empty for a blank row or a repeated header.
+    """
+
+    line: int
+    cells: list[str]
+    values: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Table:
+    """A user's CSV file, with everything that is needed to write it back.
+
+    Attributes:
+        preamble: The text above the header.
+        indices: The index in `header` of each required column.
+    """
+
+    header: list[str]
+    indices: dict[str, int]
+    rows: Sequence[Row] = ()
+    separator: str = ","
+    preamble: str = ""
+
+    @classmethod
+    def read(cls, path: Path, columns: Sequence[str]) -> Table:
+        """Read a file that has every one of `columns`. A missing or empty file gives a table without rows."""
+        lines = list(read_text_lines(path)) if path.exists() else []
+        if not "".join(lines).strip():
+            return cls(list(columns), {column: index for index, column in enumerate(columns)})
+        names = {normalise_column_name(column): column for column in columns}
+        header_index, separator, header = find_header(lines, list(names)[:1]) or (0, ",", [])
+        found = find_columns(header, {name: (name,) for name in names}, path)
+        if missing := [column for name, column in names.items() if name not in found]:
+            raise InputError(f"{path} has no column {missing[0]}. Its header must have {', '.join(columns)}.")
+        indices, rows = {names[name]: index for name, index in found.items()}, []
+        reader = csv.reader(lines[header_index + 1 :], delimiter=separator, skipinitialspace=True, strict=True)
+        try:
+            for cells in reader:
+                is_filled = "".join(cells).strip() and cells != header
+                cells += [""] * (len(header) - len(cells))
+                values = {name: _unescape_formula(cells[index].strip()) for name, index in indices.items() if is_filled}
+                rows.append(Row(header_index + 1 + reader.line_num, cells, values))
+        except csv.Error as error:
+            raise InputError(f"{path}, line {header_index + 1 + reader.line_num}: {error}. Check its quotes.") from None
+        return cls(header, indices, rows, separator, "".join(lines[:header_index]))
+
+    @property
+    def filled_rows(self) -> list[Row]:
+        return [row for row in self.rows if row.values]
+
+    def update_row(self, row: Row | None, values: Mapping[str, str]) -> Row:
+        """Return `row`, or a new last row, with these `values` in required columns."""
+        last_line = self.rows[-1].line if self.rows else self.preamble.count("\n") + 1
+        row = row or Row(last_line + 1, [""] * len(self.header), {})
+        cells = list(row.cells)
+        for name, value in values.items():
+            cells[self.indices[name]] = str(escape_formula(value))
+        return Row(row.line, cells, {**row.values, **values})
+
+    def to_csv(self) -> bytes:
+        text = io.StringIO()
+        text.write(self.preamble.replace("\n", "\r\n"))
+        csv.writer(text, delimiter=self.separator).writerows([self.header, *(row.cells for row in self.rows)])
+        return text.getvalue().encode("utf-8-sig", "replace")
+
+
+def _unescape_formula(cell: str) -> str:
+    return re.sub(f"{_CELL_START}'{_FORMULA}", "", cell)

@@ -2,15 +2,13 @@
 
 import threading
 from collections import defaultdict
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cmae_reid.data.feedback import Feedback, MarkedPair, TrackName, normalise_track_name
+from cmae_reid.data.feedback import Feedback, FeedbackFile, TrackName, get_pair_key
 from cmae_reid.data.people import PeopleFiles
-from cmae_reid.data.samples import Sample
+from cmae_reid.data.review_file import ReviewFile
 from cmae_reid.data.times import format_time
-from cmae_reid.data.tracks import Tracks
 from cmae_reid.errors import InputError
 from cmae_reid.serialization.atomic_write import StrPath, write_file
 from cmae_reid.workflows.search import load_entry_thumbnail
@@ -18,35 +16,35 @@ from cmae_reid.workflows.search import load_entry_thumbnail
 MAX_ROUTE_TRACKS = 200
 
 
-def _get_pair_key(first: TrackName, second: TrackName) -> frozenset[TrackName]:
-    return frozenset(map(normalise_track_name, (first, second)))
-
-
 class LinkReview:
-    """The output directory of `link`, which it follows when `link` is run again. Any number of threads may call it."""
+    """The output directory of `link`, which it follows when `link` is run again.
+
+    Any number of threads may call it, and any number of processes may review one directory.
+    """
 
     def __init__(self, directory: StrPath) -> None:
         self._files, self._lock = PeopleFiles(Path(directory)), threading.Lock()
         self._load_tracks()
-        self._read_feedback()
+        self._read_feedback().list_pairs()
+
+    def _get_version(self) -> tuple[int, int] | None:
+        try:
+            status = self._files.review_path.stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_mtime_ns
 
     def _load_tracks(self) -> None:
-        self._records = self._files.read_tracks()
-        self._version = self._files.review_path.stat().st_mtime_ns
-        self._tracks = Tracks.from_samples(
-            [
-                Sample("", camid=record["camid"], track=record["track"], time=record[end])
-                for record in self._records
-                for end in ("start_time", "end_time")
-            ]
-        )
+        version, review = self._get_version(), ReviewFile.read(self._files.review_path)
+        self._version, self._records, self._extra_feedback = version, review.records, review.extra_feedback
+        self._tracks = review.create_tracks()
         self._indices_by_person = defaultdict(list)
         for index in sorted(range(len(self._records)), key=lambda index: self._records[index]["start_time"] or 0):
             self._indices_by_person[self._records[index]["person"]].append(index)
         self._pairs = self._list_pairs()
 
     def _reload_if_changed(self) -> None:
-        if not self._files.review_path.exists() or self._files.review_path.stat().st_mtime_ns != self._version:
+        if self._get_version() != self._version:
             self._load_tracks()
 
     def _list_pairs(self) -> dict[frozenset[TrackName], tuple[int, int]]:
@@ -60,13 +58,12 @@ class LinkReview:
         for index in sorted(range(len(records)), key=lambda index: records[index]["score"]):
             others = [other for other in surest[records[index]["person"]] if other != index]
             if (other := others[0] if others else records[index]["rival"]) >= 0:
-                pairs.setdefault(_get_pair_key(names[index], names[other]), (index, other))
+                pairs.setdefault(get_pair_key(names[index], names[other]), (index, other))
         return pairs
 
-    def _read_feedback(self) -> Feedback:
-        """The file is read each time, so that edits by hand are kept."""
-        path = self._files.feedback_path
-        return Feedback.read(path) if path.exists() else Feedback(path=path)
+    def _read_feedback(self) -> FeedbackFile:
+        """The file is read each time, so that edits by hand and by other servers are kept."""
+        return FeedbackFile.read(self._files.feedback_path)
 
     def _describe_track(self, index: int, crop_count: int | None = None) -> dict[str, Any]:
         record = self._records[index]
@@ -79,8 +76,8 @@ class LinkReview:
         """Return the least sure pair that has no mark, after `skip_count` such pairs, and the progress."""
         with self._lock:
             self._reload_if_changed()
-            marks = self._read_feedback().pairs
-            marked_keys = {_get_pair_key(pair.first, pair.second) for pair in marks}
+            marks = [*self._read_feedback().list_pairs(), *self._extra_feedback.pairs]
+            marked_keys = {get_pair_key(pair.first, pair.second) for pair in marks}
             pending = [pair for key, pair in self._pairs.items() if key not in marked_keys]
             tracks = list(map(self._describe_track, pending[skip_count])) if skip_count < len(pending) else []
             return {"tracks": tracks, "pending": len(pending), "marked": len(marks)}
@@ -89,17 +86,14 @@ class LinkReview:
         """Write the mark to the feedback file, in place of any for this pair. None only removes that.
 
         Raises:
-            InputError: If the mark contradicts the others. The file is then unchanged.
+            InputError: If `link` would refuse the file with this mark. The file is then unchanged.
         """
-        with self._lock:
+        with self._lock, self._files.lock_feedback():
             self._reload_if_changed()
-            feedback, key = self._read_feedback(), _get_pair_key(first, second)
-            pairs = [pair for pair in feedback.pairs if _get_pair_key(pair.first, pair.second) != key]
+            feedback = self._read_feedback().set_mark(first, second, is_same)
             if is_same is not None:
-                pairs.append(MarkedPair(first, second, is_same, max((pair.line for pair in pairs), default=1) + 1))
-            feedback = replace(feedback, pairs=pairs)
-            feedback.resolve_pairs(self._tracks)
-            write_file(feedback.path, feedback.to_csv())
+                Feedback([*feedback.list_pairs(), *self._extra_feedback.pairs]).resolve_pairs(self._tracks)
+            write_file(feedback.path, feedback.table.to_csv())
 
     def get_route(self, person: int) -> dict[str, Any]:
         """Return the person's tracks in time order."""

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from cmae_reid.data.feedback import Feedback
 from cmae_reid.data.people import PeopleFiles, assign_person_numbers
 from cmae_reid.data.samples import Source
 from cmae_reid.data.sources import read_site
@@ -19,7 +18,7 @@ from cmae_reid.model.linking import Links, link_tracks
 from cmae_reid.model.matcher import Matcher
 from cmae_reid.model.site_training import describe_links, fit_site
 from cmae_reid.model.training import FitOptions
-from cmae_reid.serialization.atomic_write import StrPath, check_output_path, is_generated_page, stage_files
+from cmae_reid.serialization.atomic_write import StrPath, check_output_path, is_generated_page
 from cmae_reid.stores.model_files import check_model_path
 from cmae_reid.workflows.config import BackboneOptions, make_site_extractor
 
@@ -59,13 +58,14 @@ def link(
 ) -> LinkResult:
     """Link a site's tracks into people, and write people.csv and people.html into the directory `out`.
 
-    People keep the numbers that an earlier people.csv in `out` gave them.
+    People keep the numbers that an earlier people.csv in `out` gave them, and its added columns are kept. The marks in
+    `out`/feedback.csv are obeyed. Rows of either file whose track has been deleted from `source` are deleted.
 
     Args:
         source: A directory, a manifest or a file of features, with cameras and any tracks, times and people.
         model: A fitted model. Give this or `backbone`.
         backbone: As for `fit`. A model is first fitted on `source`, and saved in `out` as site.cmae.
-        feedback: A CSV file of pairs of tracks that are the same person, or different people.
+        feedback: A further CSV file of pairs of tracks that are the same person, or different people.
         transit_times: Whether to use the delays between cameras, if the times support them.
     """
     if (model is None) == (backbone is None):
@@ -76,30 +76,36 @@ def link(
     files = PeopleFiles(directory)
     files.check_replaceable(inputs)
     check_output_path(directory / PAGE_NAME, "a page from cmae-reid", is_generated_page, inputs)
-    earlier_numbers = files.read_numbers()
-    site, marked_pairs = read_site(source, layout), Feedback.read(feedback)
+    site, extra_feedback = read_site(source, layout), files.read_extra_feedback(feedback)
     log.info(f"Site: {site.describe()}.")
-    marked_pairs.resolve_pairs(Tracks.from_samples(site.samples))  # Refuses a contradiction before the work.
-
+    source_tracks = Tracks.from_samples(site.samples)
+    marked_pairs = files.read_previous_run(source_tracks).merge_feedback(extra_feedback)
+    marked_pairs.resolve_pairs(source_tracks)  # Refuses a contradiction before the work.
     if model is None:
         check_model_path(directory / MODEL_NAME, inputs)
-        options = BackboneOptions(backbone, pixels, input_size, device)
-        extractor = make_site_extractor(site, None, options, FeatureCache())
-        matcher = fit_site(site, extractor, FitOptions(skip_unreadable=True), marked_pairs, transit_times).matcher
     else:
         matcher = Matcher.load(model, device)
         matcher.log_device()
 
-    site, tracks, codes, failures = _encode_tracks(matcher, site)
-    links = link_tracks(codes, tracks, marked_pairs.resolve_pairs(tracks), transit_times)
-    log.info(describe_links(links, tracks))
-    numbers = assign_person_numbers(links.people, tracks, earlier_numbers)
-
-    with stage_files(directory) as staging_directory:
-        PeopleFiles(staging_directory).write_tracks(site.samples, tracks, numbers, links.scores, links.rivals)
-        (staging_directory / PAGE_NAME).write_bytes(render_people_page(site.samples, tracks, numbers, links))
+    with files.lock_run():
         if model is None:
-            matcher.save(staging_directory / MODEL_NAME)
+            options = BackboneOptions(backbone, pixels, input_size, device)
+            extractor = make_site_extractor(site, None, options, FeatureCache())
+            matcher = fit_site(site, extractor, FitOptions(skip_unreadable=True), marked_pairs, transit_times).matcher
+        site, tracks, codes, failures = _encode_tracks(matcher, site)
+        links = link_tracks(codes, tracks, marked_pairs.select_tracks(tracks).resolve_pairs(tracks), transit_times)
+        log.info(describe_links(links, tracks))
+
+        # Every file in `staged.directory` replaces its namesake in one transaction.
+        with files.stage_run(source_tracks) as (staged, previous):
+            numbers = assign_person_numbers(links.people, tracks, previous.table.numbers)
+            columns = {"person": numbers.tolist(), "score": [round(score, 3) for score in links.scores.tolist()]}
+            staged.write_tracks(
+                site.samples, tracks, columns, links.rivals, previous, extra_feedback.select_tracks(tracks)
+            )
+            (staged.directory / PAGE_NAME).write_bytes(render_people_page(site.samples, tracks, numbers, links))
+            if model is None:
+                matcher.save(staged.directory / MODEL_NAME)
     people, scores = (dict(zip(tracks.names, values.tolist(), strict=True)) for values in (numbers, links.scores))
     return LinkResult(people, scores, links, failures)
 
