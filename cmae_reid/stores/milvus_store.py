@@ -59,9 +59,9 @@ def _is_loopback(host: str) -> bool:
 
 
 def get_connection_options(host: str, port: str) -> dict[str, Any]:
-    """Return the client's address, token and TLS options. By default a token leaves this machine only over TLS."""
+    """Return the client's address, token and TLS options. TLS is the default for every host but loopback."""
     token, ca_path = os.environ.get(TOKEN_VARIABLE, ""), os.environ.get(CA_VARIABLE)
-    default = "on" if ca_path or (token and not _is_loopback(host)) else "off"
+    default = "on" if ca_path or not _is_loopback(host) else "off"
     tls = os.environ.get(TLS_VARIABLE, "").lower() or default
     if tls not in ("on", "off"):
         raise InputError(f"{TLS_VARIABLE} is {tls!r}. It must be on or off.")

@@ -222,11 +222,14 @@ def test_milvus_token_is_read_only_from_environment(milvus, monkeypatch, cli):
     [
         ("milvus.test", {"MILVUS_TOKEN": "secret"}, True),
         ("milvus.test", {"MILVUS_TOKEN": "secret", "MILVUS_TLS": "off"}, False),
-        ("milvus.test", {}, False),
+        ("milvus.test", {}, True),
+        ("192.0.2.7", {}, True),
+        ("localhost", {}, False),
+        ("[::1]", {}, False),
         ("127.0.0.1", {"MILVUS_TOKEN": "secret"}, False),
     ],
 )
-def test_connection_options_use_tls_for_remote_token(monkeypatch, host, variables, is_secure):
+def test_connection_options_use_tls_for_remote_host(monkeypatch, host, variables, is_secure):
     monkeypatch.setattr(milvus_store.os, "environ", variables)
     assert milvus_store.get_connection_options(host, "19530")["uri"].startswith("https") == is_secure
 
