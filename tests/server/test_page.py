@@ -2,6 +2,7 @@
 
 import io
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -64,11 +65,15 @@ def test_page_enrols_browses_and_erases_after_confirmation(page, site):
     page.locator("#browse select").select_option("")
     page.locator("#browse [name=pid]").fill("ann <b>")
     expect(page.locator("#entries img")).to_have_count(2)
-    page.get_by_role("button", name="Erase this person").click()  # A dialog without a handler is dismissed.
+    page.once("dialog", lambda dialog: dialog.dismiss())
+    with page.expect_event("dialog"):
+        page.get_by_role("button", name="Erase this person").click()
     assert len(list(site.base.glob("gallery.kept-images/*"))) == 2
-    page.on("dialog", lambda dialog: dialog.accept())
+    messages = []
+    page.on("dialog", lambda dialog: (messages.append(dialog.message), dialog.accept()))
     page.get_by_role("button", name="Erase this person").click()
     expect(page.locator("#shown")).to_contain_text("of 270")
+    assert "Ann <b>: 2 entries; 2 kept image(s)" in messages[0]
     assert not list(site.base.glob("gallery.kept-images/*"))
 
 
@@ -78,10 +83,12 @@ def test_kept_image_survives_new_model_until_erased(site, model_file, tmp_path):
         site.client.post("/entries", files=files, data={"pid": "bo", "keep_image": True}).json()["key"] for _ in "12"
     }
     assert not index(model_file, site.gallery, tmp_path / "rebuilt").failures
-    assert keys.pop() in Gallery.load(tmp_path / "rebuilt") and not keys
+    (original_path,), (copy_path,) = map(Path, keys), tmp_path.glob("rebuilt.kept-images/*")
+    assert str(copy_path) in Gallery.load(tmp_path / "rebuilt")
     assert remove(tmp_path / "rebuilt", people=["bo"]) == 1
-    assert not list(site.base.glob("gallery.kept-images/*"))
+    assert (original_path.exists(), copy_path.exists()) == (True, False)
     assert site.client.delete("/entries", params={"pid": "bo"}).json() == {"removed": 1}
+    assert not list(site.base.glob("gallery.kept-images/*"))
 
 
 def test_page_applies_dates_and_minutes_in_browser_zone(page, site):
