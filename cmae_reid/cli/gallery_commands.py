@@ -42,6 +42,7 @@ def index(
     remove_folder: Annotated[list[str] | None, Option(metavar="DIR", help="Erase its entries. Repeatable.")] = None,
     remove_before: Annotated[str | None, Option(metavar="TIME", help="Erase the entries from before then.")] = None,
     keep_days: Annotated[float | None, Option(metavar="DAYS", help="Erase the entries that are older.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show what would be erased, and change nothing.")] = False,
     scheduler: Scheduler = None,
     device: Device = "auto",
 ) -> None:
@@ -54,6 +55,8 @@ def index(
     removing = bool(remove or remove_person or remove_folder) or before is not None
     if (model and not source) or not (source or removing or prune or recall is not None):
         raise InputError("Give MODEL and SOURCE to add images, or --prune, --recall or one of the --remove options.")
+    if dry_run and (source or prune or recall is not None):
+        raise InputError("--dry-run previews an erasure. Give it with only the --remove options or --keep-days.")
     failures = []
     if model and source:
         from cmae_reid.workflows.index import index
@@ -74,8 +77,13 @@ def index(
     elif prune:
         print_message(f"{upkeep.prune(out):,} pruned from {out}.")
     if removing:
-        removed = upkeep.remove(out, remove or (), remove_person or (), folders=remove_folder or (), before=before)
-        print_message(f"{removed:,} removed from {out}. They stay out until you index them with --readmit.")
+        count = upkeep.remove(
+            out, remove or (), remove_person or (), folders=remove_folder or (), before=before, dry_run=dry_run
+        )
+        if dry_run:
+            print_message(f"{count:,} would be removed from {out}. Nothing was changed.")
+        else:
+            print_message(f"{count:,} removed from {out}. They stay out until you index them with --readmit.")
     if recall is not None and not source:
         with Gallery.open(out) as gallery:
             calibrate_if_needed(gallery, recall)

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from cmae_reid.arrays import format_label, validate_matrix
-from cmae_reid.data.labels import fold_label
+from cmae_reid.data.labels import fold_label, normalise_camera_name
 from cmae_reid.data.samples import Sample, compute_concentrations, compute_track_means, group_by_track
 from cmae_reid.data.times import Time, to_timestamp
 from cmae_reid.errors import InputError
-from cmae_reid.gallery.kept_images import DIRECTORY_SUFFIX, list_kept_images
+from cmae_reid.gallery import kept_images
+from cmae_reid.gallery.labels import Spellings, broadcast_column, parse_keys, parse_labels
 from cmae_reid.gallery.thresholds import ThresholdCalibrator, Thresholds
 from cmae_reid.serialization.atomic_write import StrPath
 from cmae_reid.serialization.container import SavedFile, pack_container
@@ -65,14 +66,6 @@ class Hits:
         return self.distances < self.thresholds[:, None]
 
 
-def _parse_labels(provided: Any) -> list[str]:
-    """From one label, several or None."""
-    is_collection = (
-        isinstance(provided, Iterable) and not isinstance(provided, str | bytes) and getattr(provided, "ndim", 1) > 0
-    )
-    return [text for text in map(format_label, provided if is_collection else [provided]) if text is not None]
-
-
 def _check_dim(dim: Any) -> int:
     if not isinstance(dim, int | np.integer) or dim < 1:
         raise InputError(f"dim must be the number of values in a code, but is {dim!r}.")
@@ -87,13 +80,13 @@ class Gallery:
     """
 
     store: Store
-    _erased_images: list[Path] | None = None
-    """The kept images of erased entries, which `save` will delete. None where each change is written at once."""
+    _unsaved_deletions: list[Entry] | None = None
+    """Deleted entries whose kept images `save` will delete. None where each change is written at once."""
     _calibrator: ThresholdCalibrator | None = None
 
     def __init__(self, dim: int, recall: float | None = None) -> None:
         self.store = SQLiteStore(_check_dim(dim))
-        self.recall, self._erased_images = recall, []
+        self.recall, self._unsaved_deletions = recall, []
 
     @classmethod
     def open(cls, location: StrPath, dim: int | None = None) -> Self:
@@ -112,7 +105,7 @@ class Gallery:
             return cls.open(path)
         gallery = cls.__new__(cls)
         gallery.store = SQLiteStore.open(Path(path), live=False)
-        gallery._erased_images = []
+        gallery._unsaved_deletions = []
         return gallery
 
     def save(self, path: StrPath, overwrite: bool = False) -> None:
@@ -126,8 +119,7 @@ class Gallery:
         if is_milvus(path) or not isinstance(self.store, SQLiteStore):
             raise InputError("Only a file can be saved as a file. To copy to or from Milvus, use `cmae-reid index`.")
         self.store.save_to(Path(path), overwrite)
-        while self._erased_images:
-            self._erased_images.pop().unlink(missing_ok=True)
+        kept_images.delete_kept_images(path, self._unsaved_deletions or ())
 
     def close(self) -> None:
         """Release the file or the connection."""
@@ -187,6 +179,10 @@ class Gallery:
         """Return a context in which every call sees one state of the gallery."""
         return self.store.lock_for_reading()
 
+    def lock_for_writing(self) -> AbstractContextManager[None]:
+        """Return a context whose changes are one transaction."""
+        return self.store.lock_for_writing()
+
     def lock_for_searching(self) -> AbstractContextManager[None]:
         """As `lock_for_reading`, but a Milvus gallery may reuse settings that it read a moment ago."""
         return self.store.lock_for_searching()
@@ -207,10 +203,10 @@ class Gallery:
         with self.store.lock_for_reading():
             self.store.verify_checksums()
 
-    def find_entries(self, keys: Iterable[str]) -> list[Entry]:
+    def find_entries(self, keys: str | Iterable[str]) -> list[Entry]:
         """Return the entries that have these keys, in no order."""
         with self.store.lock_for_reading():
-            return self.store.find_entries("key", list(keys))
+            return self.store.find_entries("key", parse_keys(keys))
 
     def entries(self) -> list[Entry]:
         """Every entry, in the order of their keys."""
@@ -257,23 +253,24 @@ class Gallery:
     def add(
         self,
         codes: Any,
-        keys: Iterable[str],
-        pids: Iterable[object] | None = None,
-        camids: Iterable[object] | None = None,
-        tracks: Iterable[object] | None = None,
-        times: Iterable[Time | None] | None = None,
+        keys: str | Iterable[str],
+        pids: object = None,
+        camids: object = None,
+        tracks: object = None,
+        times: Time | Iterable[Time | None] | None = None,
     ) -> None:
-        """Add (entries, dim) codes, all of them or none. People, cameras and tracks are kept as text."""
-        rows, keys = self._validate_codes(codes, "codes"), [keys] if isinstance(keys, str) else list(keys)
-        if wrong := [key for key in keys if not isinstance(key, str)]:
-            raise InputError(f"Keys must be strings, but one is {wrong[0]!r}.")
-        columns: dict[str, list[Any]] = {"keys": list(map(str, keys))}
+        """Add (entries, dim) codes, all of them or none.
+
+        Each of `pids`, `camids`, `tracks` and `times` is one value for all codes, or a sequence with one for each.
+        People, cameras and tracks are stored as strings.
+        """
+        rows, keys = self._validate_codes(codes, "codes"), parse_keys(keys)
+        if len(keys) != len(rows):
+            raise InputError(f"keys has {len(keys)} values for {len(rows)} codes. Give one for each code.")
+        columns: dict[str, list[Any]] = {"keys": keys}
         for name, labels in (("pids", pids), ("camids", camids), ("tracks", tracks)):
-            columns[name] = [None] * len(rows) if labels is None else list(map(format_label, labels))
-        columns["times"] = [None] * len(rows) if times is None else list(map(to_timestamp, times))
-        for name, values in columns.items():
-            if len(values) != len(rows):
-                raise InputError(f"{name} has {len(values)} values for {len(rows)} codes. Give one for each code.")
+            columns[name] = list(map(format_label, broadcast_column(labels, name, len(rows))))
+        columns["times"] = list(map(to_timestamp, broadcast_column(times, "times", len(rows))))
         entries = list(map(Entry, *columns.values(), [round(time.time(), 3)] * len(rows), strict=True))
         with self.store.lock_for_writing():
             duplicates = [key for key, count in Counter(keys).items() if count > 1]
@@ -288,25 +285,29 @@ class Gallery:
             self.store.put_entries(entries, rows)
             self.store.remove_tombstones(compute_tags("key", keys))
 
-    def remove(self, keys: Iterable[str] = (), pids: Iterable[object] = ()) -> int:
-        """Erase these keys and every entry of these people, or nothing if one is unknown. Returns the number."""
-        with self.store.lock_for_writing():
-            people = _parse_labels(pids)
-            return self.erase_entries(
-                self.match_entries([keys] if isinstance(keys, str) else list(keys), people), people
-            )
+    @cached_property
+    def spellings(self) -> Spellings:
+        """The stored spellings of people and cameras."""
+        return Spellings(self.store)
 
-    def match_entries(self, keys: Sequence[str], people: Sequence[str]) -> list[Entry]:
-        """Return the entries to erase for these keys and people, each of which must be known."""
+    def remove(self, keys: str | Iterable[str] = (), pids: object = ()) -> int:
+        """Erase these keys and every entry of these people, or nothing if one is unknown. Returns the number."""
+        people = parse_labels(pids)
+        with self.store.lock_for_writing():
+            return self.erase_entries(self.match_entries(keys, people), people)
+
+    def match_entries(self, keys: str | Iterable[str] = (), pids: object = ()) -> list[Entry]:
+        """Return the entries that `remove` would erase for these keys and people, each of which must be known."""
+        keys, people = parse_keys(keys), parse_labels(pids)
         with self.store.lock_for_reading():
-            by_key = self.store.find_entries("key", [key for key in keys if isinstance(key, str)])
+            by_key = self.store.find_entries("key", keys)
             by_person = self._find_people(people) if people else []
         if missing := set(keys) - {entry.key for entry in by_key}:
             raise InputError(f"The key {missing.pop()!r} is not in the gallery. Nothing was removed.")
-        return by_key + by_person
+        return list(dict.fromkeys(by_key + by_person))
 
     def _find_people(self, pids: Sequence[str]) -> list[Entry]:
-        """Return their entries under any spelling, the unlabelled entries of their tracks, and copies of either."""
+        """Return their entries under any spelling, and the unlabelled entries of the same tracks or content."""
         names, fold = {fold_label(pid): pid for pid in pids}, cache(fold_label)
         labelled = []
         unlabelled: dict[object, list[Entry]] = defaultdict(list)
@@ -314,43 +315,56 @@ class Gallery:
             if entry.pid is not None and fold(entry.pid) in names:
                 labelled.append(entry)
             elif entry.pid is None and entry.track is not None:
-                unlabelled[entry.camid, entry.track].append(entry)
+                unlabelled[_identify_track(entry)].append(entry)
         if unknown := names.keys() - {fold(entry.pid) for entry in labelled}:
             raise InputError(f"The person {names[unknown.pop()]!r} is not in the gallery. Nothing was removed.")
 
         found = list(labelled)
         for entry in labelled:
-            candidates = unlabelled[entry.camid, entry.track]
+            candidates = unlabelled[_identify_track(entry)]
             found += [other for other in candidates if _is_same_recording(entry, other)]
             candidates[:] = [other for other in candidates if not _is_same_recording(entry, other)]
-        return found + self.store.find_entries("digest", [entry.digest for entry in found if entry.digest])
+        return found + [copy for copy in self._find_copies(found) if copy.pid is None]
 
-    def erase_entries(self, entries: Iterable[Entry], people: Iterable[str] = (), expired: Iterable[Entry] = ()) -> int:
+    def _find_copies(self, entries: Iterable[Entry]) -> list[Entry]:
+        """Return every entry that has the content of one of `entries`."""
+        return self.store.find_entries("digest", [entry.digest for entry in entries if entry.digest])
+
+    def erase_entries(self, entries: Sequence[Entry], people: Sequence[str] = (), expired: Sequence[Entry] = ()) -> int:
         """Remove `entries` and `expired`, and keep them and any new image of `people` out of a later `index`."""
-        keys, tombstones = set(), [hash_person_name(pid) for pid in people]
-        for group, is_expired in ((entries, False), (expired, True)):
-            for entry in group:
-                keys.add(entry.key)
-                tombstones += list_tombstones(entry, is_expired)
-        if keys:
-            with self.store.lock_for_writing():
-                # In this order, a store without transactions is left such that a second try finishes the job.
-                self.store.add_tombstones(np.array(tombstones, np.int64))
-                self.delete_entries(sorted(keys))
+        keys = {entry.key for entry in chain(entries, expired)}
+        if not keys:
+            return 0
+        with self.store.lock_for_writing():
+            remaining_names = defaultdict(set)
+            for copy in self._find_copies(chain(entries, expired)):
+                if copy.key not in keys and copy.pid is not None:
+                    remaining_names[copy.digest].add(hash_person_name(copy.pid))
+            tombstones = [hash_person_name(pid) for pid in people]
+            for group, is_expired in ((entries, False), (expired, True)):
+                for entry in group:
+                    is_shared = bool(remaining_names[entry.digest] - {hash_person_name(entry.pid)})
+                    tombstones += list_tombstones(entry, is_expired, is_shared)
+            # In this order, a retry completes an interrupted erasure in a store without transactions.
+            self.store.add_tombstones(np.array(tombstones, np.int64))
+            self.delete_entries(sorted(keys))
         return len(keys)
 
     def delete_entries(self, keys: Sequence[str]) -> None:
         """Remove these entries from storage, without keeping them out of a later `index`."""
         with self.store.lock_for_writing():
             self.drop_training_codes()
-            kept_images = list_kept_images(self.find_entries(key for key in keys if DIRECTORY_SUFFIX in key))
+            enrolments = self.find_entries(key for key in keys if kept_images.DIRECTORY_SUFFIX in key)
+            if self._unsaved_deletions is None:  # Images first, so that a retry finds the entries of any that remain.
+                kept_images.delete_kept_images(self.location, enrolments)
+            else:
+                self._unsaved_deletions += enrolments
             self.store.delete_entries(keys)
             self.store.purge_deleted()
-        if self._erased_images is None:
-            for path in kept_images:
-                path.unlink(missing_ok=True)
-        else:
-            self._erased_images += kept_images
+
+    def delete_erased_images(self) -> None:
+        """Delete the kept images of entries that were erased from a copy which has since replaced this file."""
+        kept_images.delete_erased_images(self.store)
 
     def drop_training_codes(self) -> None:
         """Replace a model from before format 4, which can hold unnamed codes of its training probes."""
@@ -397,7 +411,7 @@ class Gallery:
         camid: object = None,
         since: Time | None = None,
         until: Time | None = None,
-        tracks: Iterable[object] | None = None,
+        tracks: object = None,
         own_camid: object = None,
         false_match_rate: float | None = None,
     ) -> Hits:
@@ -407,7 +421,7 @@ class Gallery:
             by_person: Give only the nearest entry of each person.
             camid, exclude_camid: A camera or several, to search among or to leave out.
             since, until: The first and the last time of an entry. Entries without a time are then left out.
-            tracks: A name for each probe. There is then one row for each track, in order of first appearance.
+            tracks: One name for all probes, or one for each. There is a row for each track, in order of appearance.
             own_camid: The probes' camera, which is left out if the gallery has it.
             false_match_rate: The chance that an impostor's search has a hit in `Hits.accepted`.
         """
@@ -420,7 +434,7 @@ class Gallery:
                 groups = _group_by_track_name(tracks, len(codes))
                 codes, concentrations = compute_track_means(codes, groups), compute_concentrations(codes, groups)
             search_filter = self._parse_filter(camid, exclude_camid, since, until)
-            search_filter = replace(search_filter, excluded=(*search_filter.excluded, *_parse_labels(own_camid)))
+            search_filter = replace(search_filter, excluded=(*search_filter.excluded, *parse_labels(own_camid)))
             entries, distances = self.store.search_entries(codes, int(k), by_person, search_filter)
             thresholds = None
             if false_match_rate is not None:
@@ -494,7 +508,7 @@ class Gallery:
     def _parse_cameras(self, provided: object) -> tuple[str, ...]:
         """A camera that no entry has is most likely a slip, which would change the answer without a word."""
         cameras: list[str] = []
-        for text in _parse_labels(provided):
+        for text in parse_labels(provided):
             listed = "," in text and not self.store.has_entries(SearchFilter(cameras=(text,)))
             cameras += filter(None, map(str.strip, text.split(","))) if listed else [text]
         for camera in cameras:
@@ -513,6 +527,10 @@ class Gallery:
         return first, last
 
 
+def _identify_track(entry: Entry) -> tuple[str | None, str | None]:
+    return entry.camid and normalise_camera_name(entry.camid), entry.track
+
+
 def _is_same_recording(first: Entry, second: Entry) -> bool:
     """Trackers reuse ids in each video, so equal track names are one track only with further evidence."""
     if first.time is not None and second.time is not None:
@@ -528,8 +546,6 @@ def check_recall(recall: float | None) -> float | None:
     return None if recall is None or recall == 1 else float(recall)
 
 
-def _group_by_track_name(tracks: Iterable[object], count: int) -> list[list[int]]:
-    samples = [Sample("", track=format_label(track)) for track in tracks]
-    if len(samples) != count:
-        raise InputError(f"tracks has {len(samples)} values for {count} probes. Give one for each probe.")
-    return group_by_track(samples)
+def _group_by_track_name(tracks: object, probe_count: int) -> list[list[int]]:
+    names = broadcast_column(tracks, "tracks", probe_count, "probe")
+    return group_by_track([Sample("", track=format_label(name)) for name in names])

@@ -17,11 +17,13 @@ from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.sources import find_numbered_person, read_source
 from cmae_reid.errors import InputError
 from cmae_reid.gallery.gallery import Gallery
+from cmae_reid.gallery.kept_images import find_image_path, get_kept_image_directory, has_kept_image
 from cmae_reid.gallery.maintenance import is_file_missing
 from cmae_reid.model.encoding import encode_source
 from cmae_reid.model.matcher import Matcher
 from cmae_reid.serialization.atomic_write import write_file
 from cmae_reid.stores.entries import Entry, compute_directory_tag, compute_fallback_digest, hash_bytes, hash_file
+from cmae_reid.stores.store import is_milvus
 
 log = logging.getLogger(__name__)
 
@@ -113,9 +115,17 @@ class Indexer:
         self.added_at: dict[str, float | None] = {}
         """For entries that come from another gallery, and keep their age."""
         self.feature_file_digest: str | None = None
+        self._copied_images: list[Path] = []
 
     def _find_by_key(self, keys: Iterable[str]) -> dict[str, Entry]:
         return {entry.key: entry for entry in self.gallery.find_entries(keys)}
+
+    def _resolve_names(self, entries: Sequence[Entry], known: dict[str, Entry]) -> list[Entry]:
+        """Return the entries with the stored spelling of each name, so that "bob" joins an existing "Bob"."""
+        names = {entry.pid for entry in entries if entry.pid} - {entry.pid for entry in known.values()}
+        with self.gallery.lock_for_reading():
+            spellings = self.gallery.spellings.resolve_pids(filter(None, names))
+        return [entry._replace(pid=spellings[entry.pid]) if entry.pid in spellings else entry for entry in entries]
 
     def _merge_labels(self, earlier: Entry, entry: Entry) -> Entry:
         """Return the new entry, with the labels that only the earlier one has if both are the same image."""
@@ -173,6 +183,7 @@ class Indexer:
             features = None if source.features is None else source.features[row]
             entry = _create_entry(sample, features, known.get(sample.key), self.added_at.get(sample.key) or now)
             entries.append(entry._replace(source=self.feature_file_digest))
+        entries = self._resolve_names(entries, known)
         duplicates = self._find_moved_entries([entry for entry in entries if entry.key not in known])
         to_encode, to_rewrite = {}, []
         for row, entry in enumerate(entries):
@@ -215,6 +226,7 @@ class Indexer:
         store = self.gallery.store
         with store.lock_for_writing():
             self.gallery.attach(self.matcher)
+            previous_revision = store.revision
             indices = self._select_admitted(changes)  # Again, since a concurrent removal may have added tombstones.
             earlier = {index: old.key for index in indices if (old := changes[index].previous)}
             if codes is None:
@@ -225,6 +237,7 @@ class Indexer:
                 codes = codes[indices]
             store.put_entries([changes[index].entry for index in indices], codes)
             store.delete_entries([key for index, key in earlier.items() if key != changes[index].entry.key])
+            self.gallery.spellings.record_write({changes[index].entry.pid for index in indices}, previous_revision)
         for index in indices:
             self._count_change(changes[index])
 
@@ -334,47 +347,41 @@ class Indexer:
                 self._delete_erased_entries({entry.key for entry in entries}, old)
             self._record_layouts(layouts)
             self._record_source_roots(source_roots)
-        if not same_model:
-            self.added_at = {entry.key: entry.added for entry in entries}
-            for entry in entries:
-                if not entry.key_is_trusted:
-                    self.result.failures.append(f"{entry.key} has no stored image, so it cannot be encoded again.")
-                    log.warning(self.result.failures[-1])
-            samples = [Sample(*entry[:5], reader=read_crop) for entry in entries if entry.key_is_trusted]
-            return self.add_source(Source(samples))
+        try:
+            copies = {entry.key: self._copy_kept_image(old, entry) for entry in entries if has_kept_image(entry)}
+            if same_model:
+                self._copy_entries(old, entries, copies)
+            else:
+                self._encode_entries([copies.get(entry.key, entry) for entry in entries])
+        finally:
+            for path in self._copied_images:
+                if str(path) not in self.gallery:
+                    path.unlink()
+
+    def _copy_kept_image(self, old: Gallery, entry: Entry) -> Entry:
+        """Copy the image beside the new gallery, which then owns it, and return the entry with that path as its key."""
+        path = find_image_path(old.location, entry)
+        if is_milvus(self.gallery.location) or not path.is_file():
+            return entry._replace(key=str(path))
+        copy_path = get_kept_image_directory(self.gallery.location) / path.name
+        if not copy_path.exists():
+            write_file(copy_path, path.read_bytes())
+            self._copied_images.append(copy_path)
+        return entry._replace(key=str(copy_path), stamp=_read_stamp(str(copy_path)))
+
+    def _encode_entries(self, entries: Sequence[Entry]) -> None:
+        self.added_at = {entry.key: entry.added for entry in entries}
+        for entry in entries:
+            if not entry.key_is_trusted:
+                self.result.failures.append(f"{entry.key} has no stored image, so it cannot be encoded again.")
+                log.warning(self.result.failures[-1])
+        self.add_source(Source([Sample(*entry[:5], reader=read_crop) for entry in entries if entry.key_is_trusted]))
+
+    def _copy_entries(self, old: Gallery, entries: Sequence[Entry], replacements: dict[str, Entry]) -> None:
+        """Copy `entries` with their codes. An entry whose key is in `replacements` is written as that one."""
         for part in iterate_chunks(len(entries), old.dim):
-            known = self._find_by_key(entry.key for entry in entries[part])
-            changes = [_Change(entry, known.get(entry.key)) for entry in entries[part]]
+            new_entries = [replacements.get(entry.key, entry) for entry in entries[part]]
+            known = self._find_by_key(entry.key for entry in new_entries)
             with old.store.lock_for_reading():
                 codes = old.store.read_codes([entry.key for entry in entries[part]])
-            self._write_changes(changes, codes)
-
-
-class EnrolmentConflictError(InputError):
-    """An enrolment would replace an entry, or bring back one that was removed."""
-
-
-def enrol_entry(
-    gallery: Gallery, matcher: Matcher, entry: Entry, codes: np.ndarray, readmit: bool, image: bytes | None = None
-) -> Entry:
-    """Add one entry with its (1, dim) code, and return it as stored. Repeating the call changes nothing.
-
-    `image` is written to the path that is the entry's key.
-    """
-    with gallery.store.lock_for_writing():
-        gallery.check_model(matcher)
-        for earlier in gallery.find_entries([entry.key]):
-            if earlier._replace(added=entry.added, stamp=None) == entry:
-                return earlier
-            raise EnrolmentConflictError(f"The key {entry.key!r} is in the gallery with another image or other labels.")
-        if readmit:
-            gallery.readmit([entry])
-        elif not all(gallery.are_admitted([entry])):
-            raise EnrolmentConflictError(
-                "This key, image or person was removed before. Give readmit=true to take it back."
-            )
-        if image is not None:
-            write_file(entry.key, image)
-            entry = entry._replace(stamp=_read_stamp(entry.key))
-        gallery.store.put_entries([entry], codes)
-    return entry
+            self._write_changes([_Change(entry, known.get(entry.key)) for entry in new_entries], codes)

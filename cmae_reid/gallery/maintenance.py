@@ -2,24 +2,27 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from cmae_reid.data.feature_files import is_row_key
 from cmae_reid.data.times import MIN_ABSOLUTE_TIMESTAMP
 from cmae_reid.errors import InputError, escape_control_characters
 from cmae_reid.gallery.gallery import Gallery
+from cmae_reid.gallery.kept_images import has_kept_image
 from cmae_reid.model.matcher import Matcher
 from cmae_reid.serialization.atomic_write import StrPath
 from cmae_reid.stores.approximate_index import MIN_ENTRIES
 from cmae_reid.stores.entries import Entry, compute_directory_tag
 
 MIN_SUSPICIOUS_COUNT = 10
+MAX_SUMMARY_LINES = 20
 
 
 def is_file_missing(entry: Entry) -> bool:
-    """Whether the entry came from a file that is no longer there. One that merely cannot be reached is not gone."""
-    if entry.stamp is None and not is_row_key(entry.key):
+    """Return whether the entry was indexed from a file that no longer exists. An unreadable file still exists."""
+    if has_kept_image(entry) or (entry.stamp is None and not is_row_key(entry.key)):
         return False
     try:
         Path(entry.key if entry.stamp else entry.key.rpartition("#")[0]).stat()
@@ -105,9 +108,8 @@ def _check_sources_are_present(gallery: Gallery, images: list[Entry], missing_ke
 
 def prune_missing_entries(gallery: Gallery, directory: Path | None = None) -> int:
     """Drop the entries whose images are gone, below a directory or anywhere, and return their number."""
-    images = [
-        entry for entry in (_find_entries_under(gallery, directory) if directory else gallery.entries()) if entry.stamp
-    ]
+    entries = _find_entries_under(gallery, directory) if directory else gallery.entries()
+    images = [entry for entry in entries if entry.stamp and not has_kept_image(entry)]
     missing_keys = [entry.key for entry in images if is_file_missing(entry)]
     if missing_keys:
         _check_sources_are_present(gallery, images, set(missing_keys))
@@ -115,17 +117,44 @@ def prune_missing_entries(gallery: Gallery, directory: Path | None = None) -> in
     return len(missing_keys)
 
 
-def erase_matching(
-    gallery: Gallery, keys: Iterable[str], people: list[str], directories: Iterable[StrPath], cutoff_time: float | None
-) -> int:
-    """Erase the entries that match any argument, in one transaction, and return their number."""
-    with gallery.store.lock_for_writing():
-        named = [_resolve_key(gallery, key) for key in ([keys] if isinstance(keys, str) else keys)]
-        removed = gallery.match_entries(named, people)
+@dataclass(frozen=True)
+class ErasurePlan:
+    """The entries that an erasure takes: those `selected` by key, person or directory, and those `expired`."""
+
+    selected: list[Entry]
+    expired: list[Entry]
+
+    @property
+    def entries(self) -> list[Entry]:
+        return list(dict.fromkeys(self.selected + self.expired))
+
+
+def plan_erasure(
+    gallery: Gallery, keys: list[str], people: list[str], directories: Iterable[StrPath], cutoff_time: float | None
+) -> ErasurePlan:
+    """Return the entries that match any argument. Nothing is changed."""
+    with gallery.lock_for_reading():
+        selected = gallery.match_entries([_resolve_key(gallery, key) for key in keys], people)
         for directory in directories:
             if not (str(directory) and (below := _find_entries_under(gallery, directory))):
                 raise InputError(f"The gallery has no entry from '{directory}'. Nothing was removed.")
-            removed += below
-        return gallery.erase_entries(
-            removed, people, [] if cutoff_time is None else _find_expired(gallery, cutoff_time)
-        )
+            selected += below
+        return ErasurePlan(selected, [] if cutoff_time is None else _find_expired(gallery, cutoff_time))
+
+
+def describe_erasure(entries: Sequence[Entry]) -> list[str]:
+    """Return one line for each name among `entries`, with its entry count, cameras and kept images."""
+    entries_by_pid: dict[str | None, list[Entry]] = {}
+    for entry in sorted(entries, key=lambda entry: entry.pid or ""):
+        entries_by_pid.setdefault(entry.pid, []).append(entry)
+    lines = []
+    for pid, group in list(entries_by_pid.items())[:MAX_SUMMARY_LINES]:
+        parts = [f"{len(group):,} {'entry' if len(group) == 1 else 'entries'}"]
+        if cameras := sorted({entry.camid for entry in group if entry.camid is not None}):
+            parts.append(f"camera {', '.join(cameras)}")
+        if image_count := sum(map(has_kept_image, group)):
+            parts.append(f"{image_count:,} kept image(s)")
+        lines.append(f"{'Unlabelled' if pid is None else pid}: {'; '.join(parts)}")
+    if len(entries_by_pid) > MAX_SUMMARY_LINES:
+        lines.append(f"And the entries of {len(entries_by_pid) - MAX_SUMMARY_LINES:,} more people")
+    return lines

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from typing import Any
 
-from cmae_reid.data.labels import fold_label
+from cmae_reid.data.labels import fold_label, normalise_camera_name
 from cmae_reid.data.times import format_time
 from cmae_reid.gallery.gallery import Gallery
 from cmae_reid.stores.entries import Entry
@@ -73,13 +73,15 @@ class GalleryListing:
         )
         self._entries = entries
         self.people = list(dict.fromkeys(entry.pid for entry in entries if entry.pid is not None))
-        self.cameras = sorted({entry.camid for entry in entries if entry.camid is not None})
+        camids = sorted({entry.camid for entry in entries if entry.camid is not None})
+        self.cameras = sorted({normalise_camera_name(camid): camid for camid in camids}.values())
 
     def select_entries(self, pid: str | None, camid: str | None) -> list[Entry]:
         """Return the entries of this person, under any letter case, on this camera. None stands for all."""
         people = {name for name in self.people if fold_label(name) == fold_label(pid)} if pid else None
+        camera = normalise_camera_name(camid) if camid else None
         return [
             entry
             for entry in self._entries
-            if (people is None or entry.pid in people) and (not camid or entry.camid == camid)
+            if (people is None or entry.pid in people) and camera in (None, normalise_camera_name(entry.camid or ""))
         ]

@@ -94,7 +94,9 @@ class GalleryCalibration:
                 f"{math.ceil(1e4 / (self.person_count + 1)) / 1e4:g}, or index more people, such as the training crops."
             )
         passing_count = int(np.searchsorted(np.cumsum(self.weights), self.margin * allowed_share, side="right"))
-        return float(self.impostor_scores[min(passing_count, len(self.weights) - 1)])
+        score = float(self.impostor_scores[min(passing_count, len(self.weights) - 1)])
+        # A search that met no other person says nothing about impostors, so no entry is accepted on its evidence.
+        return score if math.isfinite(score) else math.inf
 
     def estimate_true_match_rates(self, thresholds: np.ndarray) -> np.ndarray:
         """Return the share of the true matches above each threshold, or NaN if there are too few to tell."""

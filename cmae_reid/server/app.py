@@ -11,18 +11,25 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel, ConfigDict, Field
 
-from cmae_reid.arrays import format_label
 from cmae_reid.data.samples import Sample
 from cmae_reid.data.times import to_timestamp
 from cmae_reid.errors import CMAEError, InputError, StorageError
+from cmae_reid.gallery.enrolment import EnrolmentConflictError
 from cmae_reid.gallery.gallery import Gallery
-from cmae_reid.gallery.indexing import EnrolmentConflictError
+from cmae_reid.gallery.labels import clean_label
 from cmae_reid.gallery.search import SearchRequest
 from cmae_reid.pages import render_page
 from cmae_reid.serialization.atomic_write import StrPath
 from cmae_reid.server.access_control import MAX_REQUEST_BYTES, AccessControlMiddleware
 from cmae_reid.server.review import LinkReview
-from cmae_reid.server.service import MAX_IMAGES, MAX_PIXELS, GalleryService, RequestTooLargeError, Upload
+from cmae_reid.server.service import (
+    MAX_IMAGES,
+    MAX_PIXELS,
+    ErasureConflictError,
+    GalleryService,
+    RequestTooLargeError,
+    Upload,
+)
 from cmae_reid.stores.entries import Entry
 
 MAX_K = 1000
@@ -34,7 +41,12 @@ LIMITS = {
     "k": MAX_K,
     "label_length": MAX_LABEL_LENGTH,
 }
-_STATUSES: dict[type, int] = {RequestTooLargeError: 413, EnrolmentConflictError: 409, StorageError: 503}
+_STATUSES: dict[type, int] = {
+    RequestTooLargeError: 413,
+    EnrolmentConflictError: 409,
+    ErasureConflictError: 409,
+    StorageError: 503,
+}
 _POLICY = (
     "default-src 'none'; img-src data: blob:; style-src 'unsafe-inline'; connect-src 'self'; frame-ancestors 'none'"
 )
@@ -78,6 +90,8 @@ class Removal(BaseModel):
 
     key: list[str] = Field([], description="An entry to erase. Repeatable.")
     pid: list[str] = Field([], description="A person to erase. Repeatable.")
+    dry_run: bool = Field(False, description="Return the total and a summary of the entries, and erase nothing.")
+    expected_count: int | None = Field(None, description="Erase nothing unless the total is still this number.")
 
 
 class Listing(BaseModel):
@@ -133,7 +147,7 @@ class _JsonResponse(JSONResponse):
         super().__init__(content, status_code, {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"})
 
     def render(self, content: Any) -> bytes:
-        return json.dumps(content).encode()
+        return json.dumps(content, allow_nan=False).encode()
 
 
 def _format_error(_: Request, error: Exception) -> _JsonResponse:
@@ -161,6 +175,8 @@ def create_app(gallery: Gallery, token: str, links: StrPath | None = None, devic
         description=f"Search a gallery, enrol and remove. Limits for one request: {json.dumps(LIMITS)}.",
         docs_url=None,  # FastAPI's own page needs a CDN.
         redoc_url=None,
+        # Spans and logs would give the token, names and uploads to any OpenTelemetry provider in the process.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         dependencies=[Depends(HTTPBearer(auto_error=False))],  # For the docs. The guard checks it.
     )
     app.state.service = service
@@ -221,7 +237,7 @@ def create_app(gallery: Gallery, token: str, links: StrPath | None = None, devic
     @app.post("/entries", response_model=Labels, status_code=201)
     def enrol(provided: Annotated[Enrolment, Form(media_type="multipart/form-data")]) -> _JsonResponse:
         """Add one image. The answer comes once it is on disk."""
-        pid, camid, track = (format_label(text or None) for text in (provided.pid, provided.camid, provided.track))
+        pid, camid, track = map(clean_label, (provided.pid, provided.camid, provided.track))
         entry = Entry(provided.key, pid, camid, track, to_timestamp(provided.time or None))
         return _JsonResponse(
             service.enrol_upload(
@@ -236,7 +252,12 @@ def create_app(gallery: Gallery, token: str, links: StrPath | None = None, devic
         if not (provided.key or provided.pid):
             raise InputError("Give a key or a pid to remove.")
         try:
-            return _JsonResponse({"removed": gallery.remove(provided.key, provided.pid)})
+            if provided.dry_run:
+                return _JsonResponse(service.preview_erasure(provided.key, provided.pid))
+            removed_count = service.erase_entries(provided.key, provided.pid, provided.expected_count)
+            return _JsonResponse({"removed": removed_count})
+        except ErasureConflictError:
+            raise
         except InputError as error:
             raise HTTPException(404, str(error)) from None
 

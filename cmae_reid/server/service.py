@@ -14,9 +14,10 @@ from cmae_reid.data.labels import normalise_camera_name
 from cmae_reid.data.samples import Sample
 from cmae_reid.errors import ImageError, InputError
 from cmae_reid.estimator.site_encoders import SiteEncoders
+from cmae_reid.gallery.enrolment import enrol_entry
 from cmae_reid.gallery.gallery import Gallery
-from cmae_reid.gallery.indexing import enrol_entry
-from cmae_reid.gallery.kept_images import get_kept_image_path
+from cmae_reid.gallery.kept_images import find_image_path
+from cmae_reid.gallery.maintenance import describe_erasure
 from cmae_reid.gallery.search import SearchRequest, describe_drift, execute_search
 from cmae_reid.gallery.summary import GalleryListing, summarise_gallery
 from cmae_reid.model.matcher import Domain, Matcher
@@ -35,6 +36,10 @@ Upload = tuple[str, bytes]
 
 class RequestTooLargeError(InputError):
     """A request is past a stated limit."""
+
+
+class ErasureConflictError(InputError):
+    """An erasure would take another number of entries than its preview showed."""
 
 
 def _count_upload_pixels(data: bytes) -> int:
@@ -71,6 +76,7 @@ class GalleryService:
         if self._matcher.extractor is None:
             raise InputError("serve takes images, but this gallery's model was fitted on precomputed features.")
         self._encode_pool = ThreadPoolExecutor(get_cpu_count())  # More threads would only take more memory.
+        gallery.delete_erased_images()
         # So that the first client does not wait for code to be compiled, or for the index to be read.
         noise = np.random.default_rng(0).integers(256, size=(64, 24, 3), dtype=np.uint8)
         cameras = self._matcher.encoders.cameras[:1] if isinstance(self._matcher.encoders, SiteEncoders) else None
@@ -126,7 +132,7 @@ class GalleryService:
     def list_entries(self, pid: str | None, camid: str | None, offset: int, limit: int) -> dict[str, Any]:
         """Return one page of the entries with their thumbnails, and their total."""
         entries = self._get_listing().select_entries(pid, camid)
-        page = [entry.format_labels() | _get_thumbnail(entry) for entry in entries[offset : offset + limit]]
+        page = [entry.format_labels() | self._get_thumbnail(entry) for entry in entries[offset : offset + limit]]
         return {"entries": page, "total": len(entries)}
 
     def search_uploads(
@@ -145,7 +151,7 @@ class GalleryService:
         if thumbnails:
             entries = {entry.key: entry for entry in self.gallery.find_entries(hit["key"] for hit in result["matches"])}
             for match in result["matches"]:
-                match |= _get_thumbnail(entries.get(match["key"], Entry("")))
+                match |= self._get_thumbnail(entries.get(match["key"], Entry("")))
         return result
 
     def _detect_drift(self, matcher: Matcher, code: np.ndarray) -> str | None:
@@ -161,14 +167,28 @@ class GalleryService:
             raise InputError("The key of a kept image is its path. Give key or keep_image, not both.")
         matcher, data = self.matcher, upload[1]
         codes, _ = self._encode_uploads(matcher, [upload], "gallery", labels.camid)
-        key = str(get_kept_image_path(self.gallery.location, data)) if keep_image else labels.key
-        entry = labels._replace(
-            key=key or f"upload:{hash_bytes(data)}", added=round(time.time(), 3), digest=hash_bytes(data)
-        )
+        digest = hash_bytes(data)
+        entry = labels._replace(key=labels.key or f"upload:{digest}", added=round(time.time(), 3), digest=digest)
         return enrol_entry(self.gallery, matcher, entry, codes, readmit, data if keep_image else None)
 
+    def preview_erasure(self, keys: list[str], pids: list[str]) -> dict[str, Any]:
+        """Return the number of entries that `erase_entries` would take, and a summary of them."""
+        entries = self.gallery.match_entries(keys, pids)
+        return {"total": len(entries), "summary": describe_erasure(entries)}
 
-def _get_thumbnail(entry: Entry) -> dict[str, str]:
-    """Only a file that was indexed or kept has a stamp. A key that a client chose is never taken for a path."""
-    thumbnail = load_entry_thumbnail(entry.key) if entry.stamp else None
-    return {"thumbnail": thumbnail} if thumbnail else {}
+    def erase_entries(self, keys: list[str], pids: list[str], expected_count: int | None) -> int:
+        """Erase keys and people, unless they have another number of entries than `expected_count`."""
+        with self.gallery.lock_for_writing():
+            entries = self.gallery.match_entries(keys, pids)
+            if expected_count not in (None, len(entries)):
+                raise ErasureConflictError(
+                    f"The erasure now matches {len(entries):,} entries, not {expected_count:,}. Nothing was removed."
+                )
+            removed_count = self.gallery.erase_entries(entries, pids)
+        self.gallery.delete_erased_images()
+        return removed_count
+
+    def _get_thumbnail(self, entry: Entry) -> dict[str, str]:
+        """Only a file that was indexed or kept has a stamp. A key that a client chose is never opened as a path."""
+        thumbnail = load_entry_thumbnail(find_image_path(self.gallery.location, entry)) if entry.stamp else None
+        return {"thumbnail": thumbnail} if thumbnail else {}

@@ -110,23 +110,32 @@ def _hash_key_and_labels(entry: Entry) -> int:
     return compute_tag("key and labels", json.dumps([entry.key, entry.pid, entry.camid, entry.track, entry.time]))
 
 
-def list_tombstones(entry: Entry, is_expired: bool = False) -> list[int]:
+def _hash_content_and_name(entry: Entry) -> int:
+    return compute_tag("content and name", json.dumps([entry.digest, hash_person_name(entry.pid)]))
+
+
+def list_tombstones(entry: Entry, is_expired: bool = False, is_shared: bool = False) -> list[int]:
     """Return the tombstones that keep an erased entry out, and let another image use its path.
 
     The digest identifies the content. The key with its labels identifies a re-encoded file. That cannot be told from a
     new image if the key is a row number, or if the entry expired without a time.
+
+    Args:
+        is_shared: Whether an entry with another name has the same content and remains. The content is then excluded
+            only under this entry's name.
     """
     if not entry.digest:
         return [_hash_key_and_labels(entry) if is_expired else compute_tag("key", entry.key)]
+    content_tag = _hash_content_and_name(entry) if is_shared else compute_tag("digest", entry.digest)
     if is_row_key(entry.key) or (is_expired and entry.time is None):
-        return [compute_tag("digest", entry.digest)]
-    return [compute_tag("digest", entry.digest), _hash_key_and_labels(entry)]
+        return [content_tag]
+    return [content_tag, _hash_key_and_labels(entry)]
 
 
 def list_identifying_tags(entry: Entry) -> list[int]:
     """Return the tags of which any, as a tombstone, means that this entry or its person was erased."""
     numbers = [compute_tag("key", entry.key), _hash_key_and_labels(entry), compute_tag("digest", entry.digest)]
-    numbers += [compute_tag("pid", entry.pid), hash_person_name(entry.pid)]
+    numbers += [compute_tag("pid", entry.pid), hash_person_name(entry.pid), _hash_content_and_name(entry)]
     if entry.stamp:
         numbers.append(compute_tag("digest", compute_fallback_digest(entry)))
     return numbers

@@ -355,6 +355,10 @@ class MilvusStore(Store):
     def has_entries(self, search_filter: SearchFilter) -> bool:
         return bool(self._query_rows(self._codes_collection, _format_filter(search_filter), ["id"], limit=1))
 
+    def find_first_entry(self, search_filter: SearchFilter) -> Entry | None:
+        rows = self._query_rows(self._codes_collection, _format_filter(search_filter), ["entry"], limit=1)
+        return _parse_entries(rows)[0] if rows else None
+
     def _search_codes(self, probes: np.ndarray, k: int, lists: int, **options: Any) -> list[Any]:
         found: list[Any] = []
         effort = {"metric_type": "L2", "params": {"nprobe": lists}}

@@ -292,6 +292,10 @@ class SQLiteStore(Store):
             self._matched_filters.add(search_filter)
         return search_filter in self._matched_filters
 
+    def find_first_entry(self, search_filter: SearchFilter) -> Entry | None:
+        rows = np.flatnonzero(self._records.compute_mask(search_filter))[:1]
+        return self._records.read_entries(rows)[0] if len(rows) else None
+
     def count_untimed(self) -> int:
         return int(np.isnan(self._table["time"].read_all_rows()).sum())
 

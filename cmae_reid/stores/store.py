@@ -140,6 +140,10 @@ class Store(ABC):
     def has_entries(self, search_filter: SearchFilter) -> bool: ...
 
     @abstractmethod
+    def find_first_entry(self, search_filter: SearchFilter) -> Entry | None:
+        """Return any one entry that passes the filter."""
+
+    @abstractmethod
     def count_untimed(self) -> int:
         """Return the number of entries that have no time."""
 

@@ -58,6 +58,7 @@ def index(
         result = indexer.result
         if prune:
             result.pruned = prune_missing_entries(gallery, Path(source) if Path(source).is_dir() else None)
+        gallery.delete_erased_images()
         result.entries = len(gallery)
         if result.entries:
             if not gallery.has_model:

@@ -19,6 +19,8 @@ from cmae_reid.data.tables import escape_formula
 from cmae_reid.data.times import Time
 from cmae_reid.errors import ImageError, InputError
 from cmae_reid.gallery.gallery import Gallery
+from cmae_reid.gallery.kept_images import find_image_path
+from cmae_reid.gallery.labels import to_list
 from cmae_reid.gallery.search import SearchRequest, check_request, describe_drift, drop_none_values, execute_search
 from cmae_reid.model.encoding import encode_source
 from cmae_reid.model.matcher import Matcher
@@ -40,7 +42,7 @@ class SearchResult:
         failures: A message for each image that could not be read.
         true_match_rate: The share of enrolled people's probes that is expected to pass the threshold, if known.
         untimed_count: The number of entries that `since` or `until` excluded because they have no time.
-        untrusted_keys: The keys of matches that a client chose, which are never opened as paths.
+        image_paths: The image of each matched key, or None for a key that a client chose, which is never opened.
         options: The gallery's name and the options that were given, for the contact sheet.
         drift: A warning that the probes do not look like the model's training probes.
         device: Where the probes were encoded, if they are images.
@@ -50,7 +52,7 @@ class SearchResult:
     failures: list[str]
     true_match_rate: float | None = None
     untimed_count: int = 0
-    untrusted_keys: frozenset[str] = frozenset()
+    image_paths: dict[str, Path | None] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict, compare=False)
     drift: str | None = None
     device: str | None = None
@@ -71,7 +73,8 @@ class SearchResult:
 
         @cache
         def load_thumbnail(key: str) -> str | None:
-            return None if key in self.untrusted_keys else load_entry_thumbnail(key)
+            path = self.image_paths.get(key, Path(key))
+            return None if path is None else load_entry_thumbnail(path)
 
         helpers: dict[str, Any] = {"thumbnail": load_thumbnail, "heading": format_heading, "verdict": format_verdict}
         helpers |= {"select_crops": select_shown_crops}
@@ -84,12 +87,12 @@ def is_results_csv(path: Path) -> bool:
         return file.read(100).startswith("probe,rank,key,distance,")
 
 
-def load_entry_thumbnail(key: str) -> str | None:
+def load_entry_thumbnail(path: StrPath) -> str | None:
     """A thumbnail as a data URL, or None. The gallery holds codes, so its images may have moved on."""
     from cmae_reid.pages import encode_thumbnail
 
     try:
-        return encode_thumbnail(read_crop(Path(key)))
+        return encode_thumbnail(read_crop(Path(path)))
     except ImageError:
         return None
 
@@ -176,7 +179,7 @@ def _describe_probe(samples: Sequence[Sample], by_track: bool) -> dict[str, Any]
 
 def search(
     gallery: StrPath,
-    sources: Iterable[StrPath],
+    sources: StrPath | Iterable[StrPath],
     k: int = 10,
     *,
     layout: str | None = None,
@@ -196,7 +199,7 @@ def search(
     """Search a gallery that has its model inside.
 
     Args:
-        sources: Each is an image, a directory of them, a manifest, or a file of features or of codes.
+        sources: One or several. Each is an image, a directory of them, a manifest, or a file of features or of codes.
         layout: What the levels of a directory stand for, as in "{camera}/{track}".
         by_track: Give one ranked list for each track, from the mean of its codes.
         by_person: Give only the nearest entry of each person.
@@ -216,7 +219,7 @@ def search(
         no_codes = np.empty((0, matcher.dim), np.float32)
         execute_search(opened, matcher, no_codes, [], [], query)  # Refuses a wrong option before the work.
         probe_sources = [
-            _fill_cameras(read_source(source, layout, "probe", query=True), probe_camera) for source in sources
+            _fill_cameras(read_source(source, layout, "probe", query=True), probe_camera) for source in to_list(sources)
         ]
         samples = [sample for source in probe_sources for sample in source.samples]
         if by_track and all(sample.track is None for sample in samples):
@@ -234,7 +237,7 @@ def search(
         answers = execute_search(opened, matcher, codes, samples, groups, query)
         untimed_count = 0 if since is None and until is None else opened.count_untimed()
         matched = opened.find_entries({match["key"] for answer in answers for match in answer["matches"]})
-    untrusted_keys = frozenset(entry.key for entry in matched if not entry.key_is_trusted)
+    image_paths = {entry.key: find_image_path(gallery, entry) if entry.key_is_trusted else None for entry in matched}
     results = [
         _describe_probe([samples[row] for row in rows], by_track) | found
         for rows, found in zip(groups, answers, strict=True)
@@ -246,7 +249,7 @@ def search(
         failures,
         float(np.mean(rates)) if rates else None,
         untimed_count,
-        untrusted_keys,
+        image_paths,
         {"gallery": gallery} | options,
         describe_drift(matcher, compute_track_means(codes, groups)) if false_match_rate else None,
         matcher.device if any(source.features is None for source in probe_sources) else None,

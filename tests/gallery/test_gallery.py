@@ -68,7 +68,7 @@ def test_gallery_searches_by_person_and_excludes_camera():
         (lambda g: g.add(np.ones((1, 3)), ["new"], times=[1.7e12]), "milliseconds"),
         (lambda g: g.search(np.ones(3), since=5), "does not know its entries' times"),
         (lambda g: g.search(np.ones(3), since=5, until=4), "ends before it starts"),
-        (lambda g: g.search(np.ones(3), tracks="ab"), "2 values for 1 probes"),
+        (lambda g: g.search(np.ones(3), tracks=["a", "b"]), "2 values for 1 probes"),
         (lambda g: g.remove(["0", "nobody"]), "'nobody' is not in"),
         (lambda g: g.remove(["0"], pids=["nobody"]), "'nobody' is not in"),
         (lambda g: g.search(np.full((1, 3), np.nan)), "NaN"),
@@ -198,3 +198,13 @@ def test_gallery_is_unchanged_on_full_disk(tmp_path, capacity):
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert len(Gallery.load(path)) == 3
     assert not list(tmp_path.glob("*.partial"))
+
+
+def test_string_is_one_value_for_all_codes():
+    gallery = Gallery(4)
+    gallery.add(np.eye(4), list("abcd"), pids="Anna", camids="door", tracks="1234", times="2024")
+    assert {entry[1:4] for entry in gallery.entries()} == {("Anna", "door", "1234")}
+    assert len({entry.time for entry in gallery.entries()}) == 1
+    assert len(gallery.search(np.eye(4), tracks="walk").keys) == 1
+    assert gallery.find_entries("ab") == []
+    assert len(gallery.match_entries(pids="Anna")) == 4

@@ -191,7 +191,7 @@ def test_search_gives_one_ranking_per_track(image_directory, out, cli, assert_re
 
     matcher, gallery, images = Matcher.load(out), Gallery.load(out), [key for r in results for key in r["images"]]
     codes = np.asarray(matcher.encode_probe(images))
-    for hits in (gallery.search((codes[::2] + codes[1::2]) / 2), gallery.search(codes, tracks="aabbcc")):
+    for hits in (gallery.search((codes[::2] + codes[1::2]) / 2), gallery.search(codes, tracks=list("aabbcc"))):
         for result, keys, distances in zip(results, hits.keys, hits.distances, strict=True):
             assert [match["key"] for match in result["matches"]] == keys.tolist()
             np.testing.assert_allclose([match["distance"] for match in result["matches"]], distances, atol=1e-4)
@@ -259,3 +259,10 @@ def test_search_accepts_matches_under_each_probe_threshold(image_directory, out)
     for result in results:
         assert result["matches"][0]["accepted"]
         assert all(match["accepted"] == (match["distance"] < result["threshold"]) for match in result["matches"])
+
+
+@pytest.mark.parametrize("convert", [str, Path])
+def test_single_path_is_one_source_key_or_directory(source_directory, out, convert):
+    assert len(search(out, convert(source_directory / "p00")).results) == 2
+    assert remove(out, folders=convert(source_directory / "p00")) == 2
+    assert remove(out, convert(source_directory / "p01" / "0.png")) == 1

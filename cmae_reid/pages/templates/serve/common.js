@@ -39,7 +39,7 @@ async function sendRequest(path, options = {}) {
 function replaceFieldName(message) {
   return message.replace(/^(\w+):/, (prefix, name) => {
     const label = document.querySelector(`section:not([hidden]) [name=${name}]`)?.closest("label");
-    return label ? `${label.firstChild.textContent.trim()}:` : prefix;
+    return label ? `${label.firstChild.textContent.trim() || label.textContent.trim()}:` : prefix;
   });
 }
 

@@ -2,9 +2,11 @@
 const PAGE_SIZE = 50;
 let pageOffset = 0, listingCount = 0;
 
-const eraseEntries = reportErrors(async (selection, description) => {
-  if (!confirm(`Erase ${description}? This cannot be undone, and index will not add it again.`)) return;
-  await sendRequest(`entries?${new URLSearchParams(selection)}`, {method: "DELETE"});
+const eraseEntries = reportErrors(async selection => {
+  const path = `entries?${new URLSearchParams(selection)}`;
+  const {total, summary} = await sendRequest(`${path}&dry_run=true`, {method: "DELETE"});
+  if (!confirm(`Erase these entries?\n\n${summary.join("\n")}\n\nThis cannot be undone, and index will not add them again.`)) return;
+  await sendRequest(`${path}&expected_count=${total}`, {method: "DELETE"});
   if (selection.pid) getPart("browse").pid.value = "";
   pageOffset = 0;
   await showTab("gallery");
@@ -12,7 +14,7 @@ const eraseEntries = reportErrors(async (selection, description) => {
 
 function createEntryCard(entry) {
   const card = createCard(entry.thumbnail, [getEntryName(entry), ...describeSighting(entry)], {title: entry.key});
-  const onclick = () => eraseEntries({key: entry.key}, `this image of ${getEntryName(entry)}`);
+  const onclick = () => eraseEntries({key: entry.key});
   card.append(createElement("button", {textContent: "Erase", onclick}));
   return card;
 }
@@ -36,10 +38,7 @@ const showPage = reportErrors(offset => {
 getPart("browse").addEventListener("input", () => showPage(0));
 getPart("previous").addEventListener("click", () => showPage(pageOffset - PAGE_SIZE));
 getPart("next").addEventListener("click", () => showPage(pageOffset + PAGE_SIZE));
-getPart("erase-person").addEventListener("click", () => {
-  const pid = getPart("browse").pid.value;
-  eraseEntries({pid}, `every image of ${pid}, on every camera`);
-});
+getPart("erase-person").addEventListener("click", () => eraseEntries({pid: getPart("browse").pid.value}));
 
 getPart("enrolment").addEventListener("submit", reportErrors(async ({target: form}) => {
   const fields = readFields(form);
@@ -47,8 +46,8 @@ getPart("enrolment").addEventListener("submit", reportErrors(async ({target: for
   for (const [index, file] of [...form.image.files].entries()) {
     const body = new FormData();
     for (const [name, value] of [...fields, ["image", file]]) body.append(name, value);
-    await sendRequest("entries", {method: "POST", body});
-    getPart("enrolled").textContent = `${index + 1} image(s) of ${fields.get("pid")} enrolled.`;
+    const entry = await sendRequest("entries", {method: "POST", body});
+    getPart("enrolled").textContent = `${index + 1} image(s) of ${getEntryName(entry)} enrolled.`;
   }
   form.reset();
   await loadLabels();
