@@ -14,6 +14,7 @@ from cmae_reid.backbones.adapter_regression import fit_adapter, gather_positions
 from cmae_reid.backbones.backbone import Backbone
 from cmae_reid.backbones.insertion_points import InsertionPoint
 from cmae_reid.backbones.network import BatchFunction, Network
+from cmae_reid.errors import InputError
 from cmae_reid.parallel import GPU_BATCH_SIZE, map_tasks
 
 
@@ -137,7 +138,12 @@ def compute_embedding_error(embeddings: np.ndarray, sharp: np.ndarray) -> float:
 
 
 def adapt(
-    backbone: Backbone, sharp: Sequence[np.ndarray], areas: Sequence[float], shrink: ShrinkFunction, seed: int = 0
+    backbone: Backbone,
+    sharp: Sequence[np.ndarray],
+    areas: Sequence[float],
+    shrink: ShrinkFunction,
+    seed: int = 0,
+    required_by: str | None = None,
 ) -> Backbone:
     """A copy of the backbone with adapters for the sizes that the user's small images have. It needs no labels.
 
@@ -145,6 +151,7 @@ def adapt(
         sharp: A few hundred training gallery images, as RGB bytes. Any that are small themselves are left out.
         areas: The number of pixels in each of the user's training images, in both domains.
         shrink: Makes the bridge: an image as the probes' camera would give it, with about so many pixels.
+        required_by: An option that needs adapters. If the input allows none, an `InputError` names it and the cause.
     """
     network, plain, rng = backbone.network, backbone.plain(), np.random.default_rng(seed)
     own_areas = np.array([count_pixels(image) for image in sharp])
@@ -154,15 +161,17 @@ def adapt(
         sharp[index] for index in rng.permutation(np.flatnonzero(own_areas * tuning.SMALL_AREA_RATIO > sharp_area))
     ]
     size_groups = group_by_size(areas, sharp_area)
-    if not (points := select_insertion_points(backbone.insertion_points)):
-        log.warning("The backbone has no feature map that everything flows through, so it gets no adapters.")
-        return backbone.with_adapters([])
-    if len(images) < tuning.MIN_ADAPTER_IMAGES or not size_groups:
-        shortage = f"they need {tuning.MIN_ADAPTER_IMAGES} sharp gallery images, and there are {len(images)}"
-        log.info(
-            "No adapters: %s.",
-            shortage if len(images) < tuning.MIN_ADAPTER_IMAGES else "no image is much smaller than the gallery's",
-        )
+    points, cause = select_insertion_points(backbone.insertion_points), None
+    if not points:
+        cause = "the backbone has no feature map that every path passes through"
+    elif len(images) < tuning.MIN_ADAPTER_IMAGES:
+        cause = f"they need {tuning.MIN_ADAPTER_IMAGES} sharp gallery images, and there are {len(images)}"
+    elif not size_groups:
+        cause = "no image is much smaller than the gallery's"
+    if cause and required_by:
+        raise InputError(f"{required_by} needs adapters, and none can be fitted: {cause}. Omit it.")
+    if cause:
+        log.log(logging.INFO if points else logging.WARNING, f"The model gets no adapters: {cause}.")
         return backbone.with_adapters([])
 
     count = max(tuning.MIN_ADAPTER_IMAGES // 4, round(tuning.ADAPTER_HELD_OUT * len(images)))

@@ -63,18 +63,18 @@ class Hubness:
         return self.weight * (self.baseline_distance - near).clip(0)
 
 
-def mix_cohort(codes: np.ndarray, groups: np.ndarray) -> np.ndarray:
+def mix_cohort(codes: np.ndarray, groups: np.ndarray, are_duplicates: np.ndarray | bool = False) -> np.ndarray:
     """Each of (n, dim) codes averaged with those of other, similar people, and brought back to its length.
 
     That keeps where codes lie thick or thin. The rows of one of the (n,) `groups` show one person, and so may
-    any two rows that are very similar.
+    any two rows that are very similar or marked in the (n, n) mask `are_duplicates`.
     """
     lengths = np.linalg.norm(codes, axis=1, keepdims=True).clip(1e-30)
     directions = codes / lengths
     centred = directions - directions.mean(axis=0)
     centred /= np.linalg.norm(centred, axis=1, keepdims=True).clip(1e-30)
     similarities = centred @ centred.T
-    similarities[groups[:, None] == groups] = 1
+    similarities[(groups[:, None] == groups) | are_duplicates] = 1
 
     mixed = directions.copy()
     to_members = similarities.copy()  # Each candidate's highest similarity to the rows that are in a mixture so far.

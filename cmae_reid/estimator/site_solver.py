@@ -5,20 +5,33 @@ import numpy as np
 from cmae_reid import tuning
 from cmae_reid.arrays import compute_group_means, compute_group_sums
 from cmae_reid.estimator.linalg import compute_second_moment, compute_top_eigenpairs, solve_generalised_eigenproblem
+from cmae_reid.estimator.person_balance import PersonBalance
 from cmae_reid.estimator.spectral_solver import select_whitened_directions
 
 
-def compute_shrinkage(track_counts: np.ndarray | int) -> np.ndarray:
-    """Return how far to trust a mean of so many tracks. That of a few people would take their identity away."""
+def compute_shrinkage(track_counts: np.ndarray | float) -> np.ndarray:
+    """Return the weight, from 0 to 1, of a mean over `track_counts` tracks. That of a few mostly encodes identity."""
     squares = np.square(track_counts, dtype=np.float32)
     return squares / (squares + tuning.HALF_TRUST_TRACKS**2)
 
 
-def compute_camera_means(track_features: np.ndarray, cameras: np.ndarray) -> np.ndarray:
-    """Return (cameras + 1, width): each camera's mean track, shrunk towards the site's, which comes last."""
-    site_mean = compute_shrinkage(len(track_features)) * track_features.mean(axis=0)
-    trust = compute_shrinkage(np.bincount(cameras))[:, None]
-    return np.vstack([site_mean + trust * (compute_group_means(track_features, cameras) - site_mean), site_mean])
+def compute_camera_means(track_features: np.ndarray, balance: PersonBalance) -> np.ndarray:
+    """Return (cameras + 1, width): each camera's mean track, shrunk towards the site's, which is the last row.
+
+    No person dominates a mean. A camera with too few people gets the site's, and such a site gets zeros.
+    """
+    weights = balance.compute_track_weights(by_camera=False)
+    site_mean = compute_shrinkage(weights.sum()) * (weights @ track_features) / (weights.sum() or 1)
+
+    weights = balance.compute_track_weights(by_camera=True)[:, None]
+    totals = compute_group_sums(weights, balance.cameras)
+    offsets = compute_group_sums(weights * (track_features - site_mean), balance.cameras) / totals.clip(1e-6)
+    return np.vstack([site_mean + compute_shrinkage(totals) * offsets, site_mean])
+
+
+def create_random_projection(width: int, max_dim: int) -> np.ndarray:
+    """Return (width, dim) orthonormal columns that depend on no data, and approximately preserve cosines."""
+    return np.linalg.qr(np.random.default_rng(0).standard_normal((width, min(width, max_dim)), np.float32))[0]
 
 
 def compute_basis(rows: np.ndarray, max_directions: int) -> np.ndarray:
@@ -51,23 +64,26 @@ def fit_whitening(rows: np.ndarray, total_scatter: np.ndarray, groups: np.ndarra
     return (columns * (ratios + ratios.mean()) ** -tuning.SITE_FLATTENING).astype(np.float32)
 
 
-def fit_camera_maps(codes: np.ndarray, people: np.ndarray, cameras: np.ndarray) -> np.ndarray:
+def fit_camera_maps(codes: np.ndarray, people: np.ndarray, cameras: np.ndarray, camera_count: int) -> np.ndarray:
     """Return (cameras + 1, dim, dim) ridge regressions from a code to its person's mean code on the other cameras.
 
-    The ridge pulls each map towards the identity, which is also the last map.
+    The ridge pulls each map towards the identity, which is also the last map, and that of a camera with fewer
+    than MIN_AVERAGED_PEOPLE linked people.
     """
-    camera_count, dim = cameras.max() + 1, codes.shape[1]
+    dim = codes.shape[1]
+    maps = np.tile(np.eye(dim, dtype=np.float32), (camera_count + 1, 1, 1))
+    if not len(codes):
+        return maps
     views = np.unique(people * camera_count + cameras, return_inverse=True)[1]
     other_counts = np.bincount(people)[people] - np.bincount(views)[views]
     other_sums = compute_group_sums(codes, people)[people] - compute_group_sums(codes, views)[views]
-    maps = np.tile(np.eye(dim, dtype=np.float32), (camera_count + 1, 1, 1))
     for camera in range(camera_count):
         rows = np.flatnonzero((cameras == camera) & (other_counts > 0))
-        if not len(rows):
+        if (person_count := len(np.unique(people[rows]))) < tuning.MIN_AVERAGED_PEOPLE:
             continue
         inputs, targets = codes[rows], other_sums[rows] / other_counts[rows, None]
         scatter = compute_second_moment(inputs)
-        share = tuning.CAMERA_MAP_RIDGE + tuning.CAMERA_MAP_RIDGE_PEOPLE / len(np.unique(people[rows]))
+        share = tuning.CAMERA_MAP_RIDGE + tuning.CAMERA_MAP_RIDGE_PEOPLE / person_count
         ridge = share * (scatter.diagonal().mean() or 1) * np.eye(dim)
         maps[camera] += np.linalg.solve(scatter + ridge, inputs.T @ (targets - inputs))
     return maps

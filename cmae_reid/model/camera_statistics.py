@@ -8,8 +8,10 @@ from cmae_reid import tuning
 from cmae_reid.arrays import compute_group_means, l2_normalise, sample_indices
 from cmae_reid.backbones.backbone import Backbone
 from cmae_reid.backbones.camera_adapter import CameraAdapter
+from cmae_reid.data.feedback import Constraints
 from cmae_reid.data.samples import Sample, map_images
 from cmae_reid.data.tracks import Tracks
+from cmae_reid.estimator.person_balance import PersonBalance
 from cmae_reid.estimator.site_solver import compute_shrinkage
 from cmae_reid.parallel import map_tasks
 
@@ -22,14 +24,30 @@ Moments = np.ndarray
 def fit_camera_adapters(backbone: Backbone, samples: Sequence[Sample], tracks: Tracks, rows: np.ndarray) -> Backbone:
     """Return the backbone with camera adapters, fitted on these `rows` of the samples, which get no other adapters.
 
-    It gets none if its embeddings hardly differ between the cameras.
+    It gets none if its embeddings hardly differ between the cameras. No person dominates a camera's statistics, and
+    a camera with too few people gets the identity.
     """
     points = [point for point in backbone.insertion_points if not point.has_tokens]
     cameras = tracks.sample_cameras[rows]
     if not points or len(np.unique(cameras)) < 2:
         return backbone
-    if not (strength := _compute_strength(backbone, [samples[row] for row in rows], cameras)):
+    plain, site_rows = backbone.plain(), _sample_rows(rows, tuning.CAMERA_BIAS_IMAGES)
+    site_embeddings = l2_normalise(map_images(plain, [samples[row] for row in site_rows], "Comparing the cameras"))
+    if not (strength := _compute_strength(site_embeddings, tracks.sample_cameras[site_rows])):
         return backbone
+    camera_rows = np.concatenate(
+        [_sample_rows(rows[cameras == camera], tuning.CAMERA_STATISTICS_IMAGES) for camera in np.unique(cameras)]
+    )
+    camera_embeddings = map_images(
+        lambda images: plain(list(map(_standardise_exposure, images))),
+        [samples[row] for row in camera_rows],
+        "Counting each camera's people",
+    )
+    site_rows = _select_balanced_rows(site_embeddings, site_rows, tracks, by_camera=False)
+    camera_rows = _select_balanced_rows(camera_embeddings, camera_rows, tracks, by_camera=True)
+    if not len(site_rows) or not len(camera_rows):
+        return backbone
+
     network, starts = backbone.network, [None, *points[:-1]]
     segments = list(
         map_tasks(
@@ -40,7 +58,7 @@ def fit_camera_adapters(backbone: Backbone, samples: Sequence[Sample], tracks: T
     )
 
     def load_pixels(indices: np.ndarray) -> np.ndarray:
-        chosen = [samples[index] for index in indices[sample_indices(len(indices), tuning.CAMERA_STATISTICS_IMAGES)]]
+        chosen = [samples[index] for index in _sample_rows(indices, tuning.CAMERA_STATISTICS_IMAGES)]
         return map_images(network.preprocessing.resize_images, chosen)
 
     def measure_site(indices: np.ndarray) -> list[Moments]:
@@ -50,12 +68,12 @@ def fit_camera_adapters(backbone: Backbone, samples: Sequence[Sample], tracks: T
             moments.append(_compute_moments(values))
         return moments
 
-    halves = list(map_tasks(measure_site, [rows[::2], rows[1::2]], "Measuring the site's activations"))
+    halves = list(map_tasks(measure_site, [site_rows[::2], site_rows[1::2]], "Measuring the site's activations"))
     site_moments = [(first + second) / 2 for first, second in zip(*halves, strict=True)]
 
     def match_camera(camera: int) -> list[np.ndarray]:
         """Return the (2, channels, 1, 1) scales and offsets at each point. Each sees the effect of the earlier ones."""
-        indices = rows[cameras == camera]
+        indices = camera_rows[tracks.sample_cameras[camera_rows] == camera]
         if not len(indices):
             return [np.stack([np.ones_like(mean), np.zeros_like(mean)]) for mean, _ in site_moments]
         trust = strength * compute_shrinkage(len(np.unique(tracks.sample_tracks[indices])))
@@ -77,19 +95,32 @@ def fit_camera_adapters(backbone: Backbone, samples: Sequence[Sample], tracks: T
     )
 
 
-def _compute_strength(backbone: Backbone, samples: Sequence[Sample], cameras: np.ndarray) -> float:
+def _sample_rows(rows: np.ndarray, max_count: int) -> np.ndarray:
+    return rows[sample_indices(len(rows), max_count)]
+
+
+def _standardise_exposure(image: np.ndarray) -> np.ndarray:
+    """Return the image at full contrast. A dark camera's embeddings are as alike as one person's."""
+    return np.interp(image, (image.min(), image.max()), (0, 255)).astype(np.uint8)
+
+
+def _select_balanced_rows(embeddings: np.ndarray, rows: np.ndarray, tracks: Tracks, by_camera: bool) -> np.ndarray:
+    """Return the `rows` that `PersonBalance.select_samples` keeps, given their `embeddings`."""
+    track_indices, sample_tracks = np.unique(tracks.sample_tracks[rows], return_inverse=True)
+    people = Constraints().compute_groups(tracks)[track_indices]
+    balance = PersonBalance.from_samples(embeddings, sample_tracks, tracks.cameras[track_indices], people)
+    return rows[balance.select_samples(by_camera)]
+
+
+def _compute_strength(embeddings: np.ndarray, cameras: np.ndarray) -> float:
     """Return from 0 to 1 how much of the cameras' differences to remove, by their share of the embeddings' variance.
 
     A backbone that was trained on the site ignores those differences already, and removing them harms it.
     """
-    indices = sample_indices(len(samples), tuning.CAMERA_BIAS_IMAGES)
-    embeddings = l2_normalise(
-        map_images(backbone.plain(), [samples[index] for index in indices], "Comparing the cameras")
-    )
-    embeddings -= embeddings.mean(axis=0)
-    camera_names, groups = np.unique(cameras[indices], return_inverse=True)
+    embeddings = embeddings - embeddings.mean(axis=0)
+    camera_names, groups = np.unique(cameras, return_inverse=True)
     share = np.square(compute_group_means(embeddings, groups)[groups]).sum() / (np.square(embeddings).sum() or 1)
-    chance_share = (len(camera_names) - 1) / len(indices)
+    chance_share = (len(camera_names) - 1) / len(cameras)
     return float(np.interp(share - chance_share, tuning.CAMERA_BIAS_SHARES, (0, 1)))
 
 

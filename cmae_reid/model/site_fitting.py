@@ -11,6 +11,7 @@ from cmae_reid.data.tracks import Tracks
 from cmae_reid.estimator import site_solver
 from cmae_reid.estimator.hubness import Hubness, mix_cohort
 from cmae_reid.estimator.linalg import compute_second_moment
+from cmae_reid.estimator.person_balance import PersonBalance
 from cmae_reid.estimator.site_encoders import CameraNormaliser, SiteEncoders
 from cmae_reid.metrics import evaluate
 from cmae_reid.model.linking import Links, link_tracks
@@ -45,8 +46,8 @@ def fit_site_encoders(
     use_times: bool = True,
     has_embedding: bool = True,
     max_dim: int | None = None,
-) -> tuple[SiteEncoders, Links]:
-    """Return the encoders for (samples, width) features, and the links that they were fitted on.
+) -> tuple[SiteEncoders, Links, np.ndarray]:
+    """Return the encoders for (samples, width) features, the links that they were fitted on, and a cohort.
 
     Args:
         blocks: The widths of the parts of a row.
@@ -56,12 +57,14 @@ def fit_site_encoders(
     cameras, dim = tracks.sample_cameras, max_dim or tuning.SITE_DIM
     with track_progress("Fitting the site's encoders", tuning.SITE_ITERATIONS + 2) as advance:
         # 1. Centre each camera, and reduce the features to their strongest directions.
-        means = site_solver.compute_camera_means(tracks.compute_means(features), tracks.cameras)
+        embeddings, groups = features[:, : blocks[0]], constraints.compute_groups(tracks)
+        balance = PersonBalance.from_samples(embeddings, tracks.sample_tracks, tracks.cameras, groups)
+        means = site_solver.compute_camera_means(tracks.compute_means(features), balance)
         reduced = ReducedFeatures.from_features(features, CameraNormaliser(means, blocks), cameras)
         advance(1)
 
         # 2. Whiten by what is known to be one person, and 3. link the tracks. Each step improves the other.
-        people = constraints.compute_groups(tracks)[tracks.sample_tracks]
+        people = groups[tracks.sample_tracks]
         for _ in range(tuning.SITE_ITERATIONS):
             whitening = site_solver.fit_whitening(reduced.rows, reduced.total_scatter, people, dim)
             codes = l2_normalise(reduced.rows @ whitening)
@@ -71,26 +74,59 @@ def fit_site_encoders(
             people = links.people[tracks.sample_tracks]
             advance(1)
 
-        # 4. Keep more of an embedding that finds the linked people as it is. It needs no centring either.
-        agreement = compute_agreement(features[:, : blocks[0]], people, cameras) if has_embedding else 0.0
-        if agreement:
-            means[:, : blocks[0]] *= 1 - agreement
-            reduced = ReducedFeatures.from_features(features, CameraNormaliser(means, blocks), cameras)
-        weight = max(compute_embedding_weight(people), agreement * tuning.AGREEMENT_WEIGHT) if has_embedding else 0.0
-
-        # 5. Whiten by the linked people, and map each camera onto the others.
-        whitening = site_solver.fit_whitening(reduced.rows, reduced.total_scatter, people, dim)
-        maps = site_solver.fit_camera_maps(l2_normalise(reduced.rows @ whitening), people, cameras)
-        encoders = SiteEncoders(tracks.camera_names, reduced.normaliser, reduced.basis @ whitening, maps, weight)
+        # 4. Fit the encoders that are saved, and 5. penalise hubs.
+        balance = replace(balance, people=links.people)
+        encoders = fit_linked_encoders(features, blocks, tracks, balance, has_embedding, dim)
         advance(1)
-
-    # 6. Penalise hubs, which are measured on mixtures of people's codes.
-    if len(features) >= tuning.MIN_HUB_PROBES:
-        sample = sample_indices(len(features))
-        codes = np.asarray(encoders.encode_probe(features[sample], cameras[sample]))
-        cohort = mix_cohort(codes, people[sample])
+    cohort = create_cohort(encoders, features, balance)
+    if len(cohort) >= tuning.MIN_HUB_PROBES:
         encoders = replace(encoders, hubness=Hubness(tuning.SITE_HUBNESS, cohort))
-    return encoders, links
+    return encoders, links, cohort
+
+
+def fit_linked_encoders(
+    features: np.ndarray, blocks: list[int], tracks: Tracks, balance: PersonBalance, has_embedding: bool, dim: int
+) -> SiteEncoders:
+    """Return encoders fitted on the people in `balance`. No person dominates any of their arrays."""
+    people, cameras = balance.people[tracks.sample_tracks], tracks.sample_cameras
+
+    # 1. An embedding that already ranks the linked people well gets more weight and less centring.
+    agreement = compute_agreement(features[:, : blocks[0]], people, cameras) if has_embedding else 0.0
+    weight = max(compute_embedding_weight(people), agreement * tuning.AGREEMENT_WEIGHT) if has_embedding else 0.0
+    means = site_solver.compute_camera_means(tracks.compute_means(features), balance)
+    means[:, : blocks[0]] *= 1 - agreement
+    normaliser = CameraNormaliser(means, blocks)
+
+    # 2. Whiten by the linked people. A projection fitted on very few would span their features.
+    rows = np.flatnonzero(balance.select_samples(by_camera=False))
+    if len(rows):
+        reduced = ReducedFeatures.from_features(features[rows], normaliser, cameras[rows])
+        whitening = site_solver.fit_whitening(reduced.rows, reduced.total_scatter, people[rows], dim)
+        projection, codes = reduced.basis @ whitening, l2_normalise(reduced.rows @ whitening)
+    else:
+        projection = site_solver.create_random_projection(features.shape[1], dim)
+        codes = np.empty((0, projection.shape[1]), np.float32)
+
+    # 3. Map each camera onto the others.
+    is_mapped = balance.select_samples(by_camera=True)[rows]
+    rows, codes = rows[is_mapped], codes[is_mapped]
+    maps = site_solver.fit_camera_maps(codes, people[rows], cameras[rows], len(tracks.camera_names))
+    return SiteEncoders(tracks.camera_names, normaliser, projection, maps, weight)
+
+
+def create_cohort(encoders: SiteEncoders, features: np.ndarray, balance: PersonBalance) -> np.ndarray:
+    """Return (n, dim) mixtures of different people's codes. A site with too few people has none."""
+    rows = np.flatnonzero(balance.select_samples(by_camera=False))
+    if not len(rows):
+        return np.empty((0, encoders.dim), np.float32)
+    rows = rows[sample_indices(len(rows))]
+    tracks = balance.sample_tracks[rows]
+    codes = np.asarray(encoders.encode_probe(features[rows], balance.cameras[tracks]))
+
+    # A dominant person's tracks on two cameras may be neither linked nor duplicates, so no two such rows are mixed.
+    is_dominant = balance.find_dominant_tracks()[tracks]
+    are_duplicates = balance.find_duplicates(tracks, tracks) | np.outer(is_dominant, is_dominant)
+    return mix_cohort(codes, balance.people[tracks], are_duplicates)
 
 
 def compute_embedding_weight(people: np.ndarray) -> float:

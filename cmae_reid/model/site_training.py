@@ -13,7 +13,6 @@ from cmae_reid.data.feedback import Feedback
 from cmae_reid.data.samples import CameraFunction, Source, group_by_track, map_images, measure_areas
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.errors import InputError
-from cmae_reid.estimator.hubness import mix_cohort
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.model.linking import Links
 from cmae_reid.model.matcher import Matcher
@@ -23,6 +22,7 @@ from cmae_reid.model.training_features import (
     MAX_FEATURE_BYTES,
     TrainingImages,
     build_bridge,
+    check_refinement,
     fit_adapters,
     lower_precision,
 )
@@ -48,6 +48,7 @@ def fit_site(
         use_times: Whether to learn transit times, and to link with them.
         dim: The most learnt values in a code.
     """
+    check_refinement(extractor, options.refine_steps)
     if extractor and extractor.backbone:
         extractor = extractor.with_backbone(extractor.backbone.with_stripes(tuning.SITE_STRIPES))
     feedback.resolve_pairs(Tracks.from_samples(site.samples))  # Refuses a contradiction before the work.
@@ -75,13 +76,12 @@ def fit_site(
     blocks = extractor.blocks if extractor else [features.shape[1]]
     has_embedding = extractor is None or extractor.backbone is not None
     constraints = feedback.resolve_pairs(tracks)
-    encoders, links = fit_site_encoders(features, blocks, tracks, constraints, use_times, has_embedding, dim)
+    encoders, links, cohort = fit_site_encoders(features, blocks, tracks, constraints, use_times, has_embedding, dim)
     log.info(describe_links(links, tracks))
 
     # 5. Keep mixtures of codes, on which a gallery calibrates its search.
-    sample = sample_indices(len(features), RECALL_PROBE_COUNT)
-    codes = np.asarray(encoders.encode_probe(features[sample], tracks.sample_cameras[sample]))
-    probe_codes = mix_cohort(codes, links.people[tracks.sample_tracks[sample]])
+    probe_codes = cohort[sample_indices(len(cohort), RECALL_PROBE_COUNT)]
+    probe_codes = np.pad(probe_codes, [(0, 0), (0, len(encoders.hub_columns))])  # A probe's hub penalty is 0.
 
     used = {"hubness": tuning.SITE_HUBNESS if encoders.hubness else 0.0, "embedding_weight": encoders.embedding_weight}
     matcher = Matcher(
@@ -146,6 +146,12 @@ def _adapt_backbone(
         sharp, small = site.subset(np.flatnonzero(~is_small)), site.subset(np.flatnonzero(is_small))
         images = TrainingImages(sharp, small, areas[~is_small], areas[is_small])
         extractor = fit_adapters(extractor, images, build_bridge(images), options.refine_steps)
+    elif options.refine_steps:
+        raise InputError(
+            f"--refine-steps trains the adapters for small images, and this site gets none: {is_small.sum():,} of "
+            f"{len(areas):,} images have at most {sharp_area / tuning.SMALL_AREA_RATIO:,.0f} pixels, and adapters "
+            f"need {tuning.MIN_SIZE_SHARE:.0%}. Omit it."
+        )
     assert extractor.backbone
     max_adapted_area = max((adapter_set.limit for adapter_set in extractor.backbone.sets), default=0)
     rows = np.flatnonzero(areas > max_adapted_area)

@@ -117,8 +117,11 @@ def fit_adapters(extractor: Extractor, images: TrainingImages, bridge: Bridge, r
     if not len(small_areas):
         small_areas = np.array([count_pixels(bridge.apply_random(image)) for image in sharp_images])
     areas = [*images.gallery_areas.tolist(), *small_areas.tolist()]
-    backbone = adapt(extractor.backbone, sharp_images, areas, bridge.apply_for_area)
-    if refine_steps and backbone.sets:
+    required_by = "--refine-steps" if refine_steps else None
+    backbone = adapt(extractor.backbone, sharp_images, areas, bridge.apply_for_area, required_by=required_by)
+    if refine_steps and not backbone.sets:
+        log.warning("--refine-steps has no effect: no set of adapters reduced the validation error, so none was kept.")
+    elif refine_steps:
         from cmae_reid.refinement import refine_adapters  # It imports torch.
 
         sharp = images.gallery.subset(np.flatnonzero(images.gallery_areas > backbone.sets[-1].limit))

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 Specs = list[str | dict[str, Any]]
 MAX_TRIALS = 1000
+RUN_FEATURE_KEYS = "features.detector", "features.cropped", "features.cache_gb"
 
 
 class Dataset(Section):
@@ -95,11 +96,18 @@ def load_config(name: str | Path, overrides: Iterable[str] = ()) -> RunConfig:
 
 
 def load_fit_config(name: str | Path | None, overrides: Iterable[str] = ()) -> FitConfig:
-    """The features and the model for `fit`. The sections that only `run` uses are skipped."""
-    settings = read_settings(name, _parse_overrides(overrides))
+    """The features and the model for `fit`. The sections that only `run` uses are skipped in the file.
+
+    An override of such a key is refused, as it would have no effect.
+    """
+    pairs, run_sections = _parse_overrides(overrides), RunConfig.model_fields.keys() - FitConfig.model_fields.keys()
+    for key, _ in pairs:
+        if key in RUN_FEATURE_KEYS or key.partition(".")[0] in run_sections - {"patches"}:
+            raise InputError(f"{key} is a setting of `run`, and has no effect on `fit`. Omit it.")
+    settings = read_settings(name, pairs)
     if settings.get("patches"):
         raise InputError(f"{name} has a patch branch, which a saved model cannot hold. Add patches=null.")
-    for section in RunConfig.model_fields.keys() - FitConfig.model_fields.keys():
+    for section in run_sections:
         settings.pop(section, None)
     return validate_settings(FitConfig, settings, name or "The settings")
 

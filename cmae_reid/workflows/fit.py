@@ -63,6 +63,15 @@ def fit(
     """
     backbone_options = BackboneOptions(backbone, pixels, input_size, device)
     options = FitOptions(scale, skip_unreadable=True, scheduler=scheduler, refine_steps=refine_steps)
+    image_options = {
+        "--backbone": backbone is not None,
+        "--pixels": pixels is not None,
+        "--input-size": input_size is not None,
+        "--portable": portable,
+        "--scheduler": scheduler is not None,
+        "--device": device not in ("auto", "cpu"),
+        "features.descriptors": bool(descriptors),
+    }
     if site is not None:
         unused = {"gallery": gallery, "probes": probes, "manifest": manifest, "bridge": bridge, "scale": scale}
         if names := [name for name, value in unused.items() if value is not None]:
@@ -71,8 +80,9 @@ def fit(
             raise InputError("--portable needs a backbone. Give --backbone.")
         source, marked_pairs, dim = read_site(site, layout), Feedback.read(feedback), _get_site_dim(model)
         log.info(f"Site: {source.describe()}.")
+        if source.features is not None:
+            _refuse_image_options(image_options)
         site_extractor = make_site_extractor(source, [] if portable else descriptors, backbone_options)
-        check_refinement(site_extractor, refine_steps)
         return fit_site(source, site_extractor, options, marked_pairs, dim=dim)
     if feedback is not None:
         raise InputError("--feedback names cameras and tracks, so it goes with --site.")
@@ -88,20 +98,22 @@ def fit(
         extractor = make_extractor(
             DEFAULT_DESCRIPTORS if descriptors is None else descriptors, backbone_options, portable
         )
-    elif backbone is not None or pixels is not None or input_size is not None or portable:
-        raise InputError(
-            "--backbone, --pixels, --input-size and --portable go with images, and these are precomputed features."
-        )
-    elif scale is not None:
-        raise InputError("--scale needs images. With features, give those of the shrunk gallery as --bridge.")
-    elif bridge is None:
-        log.info("Bridge: none was given, so the gallery stands in.")
     else:
-        log.info(f"Bridge: {bridge}.")
-        bridge_source = Source(gallery_source.samples, read_bridge(bridge, gallery_source))
+        _refuse_image_options(image_options)
+        if scale is not None:
+            raise InputError("--scale needs images. With features, give those of the shrunk gallery as --bridge.")
+        log.info(f"Bridge: {bridge or 'none was given, so the gallery stands in'}.")
+        if bridge is not None:
+            bridge_source = Source(gallery_source.samples, read_bridge(bridge, gallery_source))
     check_refinement(extractor, refine_steps)
     options = replace(options, bridge=bridge_source)
     return fit_matchers(gallery_source, probe_source, extractor, [model or CMAE()], options)[0]
+
+
+def _refuse_image_options(is_given: dict[str, bool]) -> None:
+    """Raise an `InputError` for the first option that is given, as precomputed features would ignore it."""
+    if names := [name for name, value in is_given.items() if value]:
+        raise InputError(f"{names[0]} has no effect on precomputed features. It goes with images.")
 
 
 def _get_site_dim(model: CMAE | None) -> int | None:

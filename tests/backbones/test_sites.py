@@ -6,14 +6,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cmae_reid import Matcher
+from cmae_reid import CMAE, CMAEError, Matcher
 from cmae_reid.backbones import Backbone
 from cmae_reid.backbones.openvino_backend import CORE
 from cmae_reid.data.images import read_image
+from cmae_reid.data.samples import Source
 from cmae_reid.data.sources import read_site
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.export import export
+from cmae_reid.features.extractor import Extractor
 from cmae_reid.model.camera_statistics import fit_camera_adapters
+from cmae_reid.model.site_training import fit_site
+from cmae_reid.model.training import FitOptions, fit_matchers
 from cmae_reid.workflows.link import link
 
 pytestmark = pytest.mark.slow
@@ -47,6 +51,29 @@ def test_camera_adapters_remove_change_of_exposure(toy_network, samples):
 def test_camera_adapters_are_omitted_for_alike_cameras(toy_network, samples):
     site = [replace(sample, camid=camid) for camid in "ab" for sample in samples if sample.camid == "door"]
     assert not fit_camera_adapters(toy_network, site, Tracks.from_samples(site), np.arange(len(site))).camera_adapters
+
+
+@pytest.mark.parametrize("track_count", [1, 20])
+def test_camera_of_one_person_gets_identity_adapters(toy_network, samples, track_count):
+    crops = [sample for sample in samples if (sample.camid, sample.track) == (samples[0].camid, samples[0].track)]
+    site = [
+        *samples,
+        *(replace(crop, camid="zone", track=str(track)) for track in range(track_count) for crop in crops),
+    ]
+    adapted = fit_camera_adapters(toy_network, site, Tracks.from_samples(site), np.arange(len(site)))
+    images = [crop.read() for crop in crops]
+    door, zone = (adapted(images, cameras=np.full(len(images), camera)) for camera in (0, 3))
+    assert np.abs(door - toy_network(images)).max() > 1e-3
+    np.testing.assert_allclose(zone, toy_network(images), atol=1e-5)
+
+
+def test_refinement_is_refused_without_small_images(toy_network, samples):
+    site, options = Source([sample for sample in samples if sample.camid == "door"]), FitOptions(refine_steps=5)
+    extractor = Extractor([], backbone=toy_network)
+    with pytest.raises(CMAEError, match=r"--refine-steps .* 0 of 90 images"):
+        fit_site(site, extractor, options)
+    with pytest.raises(CMAEError, match=r"--refine-steps .* no image is much smaller"):
+        fit_matchers(site, site, extractor, [CMAE()], options)
 
 
 def test_torch_backend_equals_openvino_with_every_adapter(site_matcher, toy_network, samples):

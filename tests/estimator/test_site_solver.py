@@ -27,7 +27,7 @@ def test_camera_maps_equal_sklearn_ridge():
     inputs, targets = codes[cameras == 0], codes[cameras == 1]
     alpha = (tuning.CAMERA_MAP_RIDGE + tuning.CAMERA_MAP_RIDGE_PEOPLE / 40) * np.square(inputs).sum() / 6
     expected = np.eye(6) + Ridge(alpha, fit_intercept=False).fit(inputs, targets - inputs).coef_.T
-    maps = fit_camera_maps(codes, people, cameras)
+    maps = fit_camera_maps(codes, people, cameras, 2)
     np.testing.assert_allclose(maps[0], expected, atol=1e-5)
     np.testing.assert_array_equal(maps[2], np.eye(6))
 
