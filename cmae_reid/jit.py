@@ -1,19 +1,37 @@
-"""Compiling a function with numba, wherever the package is installed."""
+"""Compilation with numba, with a disk cache that is optional."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from pickle import UnpicklingError
 from typing import Any
 
 from numba import njit
+from numba.core.caching import FunctionCache
+
+_CACHE_ERRORS = OSError, EOFError, UnpicklingError
+
+
+class _OptionalCache(FunctionCache):
+    """Treats a failed read or write, such as on a full disk or of a truncated file, as a cache miss."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        with suppress(*_CACHE_ERRORS):
+            return super().load_overload(sig, target_context)
+        return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(*_CACHE_ERRORS):
+            super().save_overload(sig, data)
 
 
 def compile_function(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """`numba.njit` with these options, free of the interpreter lock, and cached on disk where that can be done."""
+    """Return `numba.njit` with `options`, with the GIL released, and cached on disk where that is possible."""
     options = {"nogil": True} | options
 
     def decorate_function(function: Callable[..., Any]) -> Any:
-        try:
-            return njit(cache=True, **options)(function)
-        except RuntimeError:  # Neither the package's directory nor the user's cache can be written.
-            return njit(**options)(function)
+        dispatcher = njit(**options)(function)
+        with suppress(RuntimeError):  # Neither the package's directory nor the user's cache is writable.
+            dispatcher._cache = _OptionalCache(function)  # What `cache=True` does, with numba's own class.
+        return dispatcher
 
     return decorate_function
