@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import warnings
 
 from cmae_reid.errors import InputError
 
@@ -15,9 +16,14 @@ def resolve_device(device: str) -> str:
         return "cpu"
     import torch
 
-    index, device_count = int(match[1] or 0), torch.cuda.device_count()
+    # `device_count` alone also counts a GPU whose driver is too old for torch, about which `is_available` warns.
+    with warnings.catch_warnings(action="ignore"):
+        index, device_count = int(match[1] or 0), torch.cuda.device_count() if torch.cuda.is_available() else 0
     if index < device_count:
         return f"cuda:{index}"
     if match[0] == "auto":
         return "cpu"
-    raise InputError(f"--device is {device}, but torch finds {device_count} CUDA device(s). Give --device cpu.")
+    raise InputError(
+        f"--device is {device}, but torch {torch.__version__} can use {device_count} CUDA device(s). Check that the "
+        "NVIDIA driver supports this build of torch, or give --device cpu."
+    )
