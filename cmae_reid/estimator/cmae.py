@@ -179,7 +179,8 @@ class CMAE(Hyperparameters, CoupledEstimator):
         with file.read_part("model") as part:
             state = upgrade_model(part)
             extractor = file.parts.get("matcher", {}).get("extractor") or {}
-            has_adapters = bool((extractor.get("backbone") or {}).get("sets"))
+            backbone = extractor.get("backbone") or {}
+            has_adapters = bool(backbone.get("sets") or backbone.get("camera_adapters"))
             if raw_feature_encoders := file.parts.get(RAW_FEATURE_ENCODERS):
                 model = cls.from_encoders(Encoders.from_state(raw_feature_encoders), state)
             else:

@@ -76,6 +76,13 @@ def test_refinement_is_refused_without_small_images(toy_network, samples):
         fit_matchers(site, site, extractor, [CMAE()], options)
 
 
+def test_estimator_refuses_raw_features_with_only_camera_adapters(site_matcher, tmp_path):
+    extractor = site_matcher.extractor.with_backbone(site_matcher.extractor.backbone.with_adapters([]))
+    replace(site_matcher, extractor=extractor).save(tmp_path / "site.cmae")
+    with pytest.raises(CMAEError, match="adapters"):
+        CMAE.load(tmp_path / "site.cmae").encode_probe(np.ones((1, extractor.width)))
+
+
 def test_torch_backend_equals_openvino_with_every_adapter(site_matcher, toy_network, samples):
     graph = site_matcher.extractor.backbone
     assert graph.sets and graph.camera_adapters and graph.stripe_points
