@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from cmae_reid.arrays import validate_array
+from cmae_reid.data.images import convert_to_three_channels
 from cmae_reid.model.matcher import Matcher
 
 
 class TrackerEncoder:
-    """Gives a code of unit length for each box of a BGR frame from the camera `camid`.
+    """Gives a code of unit length for each box of a BGR or grayscale frame from the camera `camid`.
 
     A box that cannot be used gets a code that matches nothing, so one bad detection never stops a video.
     """
@@ -20,7 +21,8 @@ class TrackerEncoder:
 
     def get_features(self, xyxy: Any, bgr_frame: np.ndarray) -> np.ndarray:
         """Return (n, dim) codes for boxes that are given by their corners, as BoxMOT does."""
-        return self.matcher.encode_boxes(bgr_frame[..., ::-1], _take_coordinates(xyxy), self.camid)
+        rgb_frame = convert_to_three_channels(bgr_frame, "frame")[..., ::-1]
+        return self.matcher.encode_boxes(rgb_frame, _take_coordinates(xyxy), self.camid)
 
     def __call__(self, bgr_frame: np.ndarray, xywh: Any) -> np.ndarray:
         """Return (n, dim) codes for boxes that are given by their centre and size, as Ultralytics' `xywh` is."""

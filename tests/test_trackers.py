@@ -50,6 +50,14 @@ def test_tracker_encoder_takes_both_conventions(matcher, frame):
     assert encoder(bgr_frame, []).shape == (0, matcher.dim)
 
 
+def test_tracker_encoder_takes_grayscale_frames(matcher, frame):
+    encoder, gray = TrackerEncoder(matcher, "door"), frame[..., 1]
+    expected = encoder.get_features(BOXES, np.dstack([gray] * 3))
+    for pixels in (gray, gray[..., None], gray.astype(np.uint16) << 8):
+        np.testing.assert_allclose(encoder.get_features(BOXES, pixels), expected, atol=1e-5)
+    np.testing.assert_allclose(matcher.encode_images([gray[:128, :48]], "door"), expected[:1], atol=1e-5)
+
+
 def test_encode_boxes_refuses_wrong_shapes(matcher, frame):
     with pytest.raises(CMAEError, match="shape \\(n, 4\\)"):
         matcher.encode_boxes(frame, np.zeros((2, 6)))

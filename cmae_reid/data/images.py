@@ -223,17 +223,22 @@ def decode_crop(data: bytes, name: str) -> np.ndarray:
     return _validate_crop(*_decode_image(io.BytesIO(data), name, shrink=True), name)
 
 
+def convert_to_three_channels(pixels: Any, name: str) -> np.ndarray:
+    """Return (height, width, 3) bytes from an array of 8-bit or 16-bit pixels with three channels, one or none."""
+    array = np.asarray(pixels)
+    has_image_shape = array.size and array.ndim >= 2 and array.shape[2:] in ((), (1,), (3,))
+    if array.dtype not in (np.uint8, np.uint16) or not has_image_shape:
+        raise InputError(f"{name} must be (height, width, 3) RGB bytes or grayscale, not {array.dtype} {array.shape}.")
+    array = np.atleast_3d(array if array.dtype == np.uint8 else _convert_to_uint8(array))
+    return array if array.shape[2] == 3 else array.repeat(3, axis=2)
+
+
 def convert_to_crop(image: Any) -> np.ndarray:
-    """`read_crop` for a path, a Pillow image, or an array of (height, width, 3) RGB bytes."""
+    """`read_crop` for a path, a Pillow image, or an array that `convert_to_three_channels` accepts."""
     if isinstance(image, str | PathLike):
         return read_crop(Path(image))
     if not isinstance(image, Image.Image):
-        array = np.asarray(image)
-        if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3 or not array.size:
-            raise InputError(
-                f"An image must be a path or (height, width, 3) RGB bytes, not {array.dtype} {array.shape}."
-            )
-        image = Image.fromarray(array)
+        image = Image.fromarray(convert_to_three_channels(image, "An image that is not a path"))
     name = getattr(image, "filename", "") or "An image"
     # Pillow decodes on first use, and one image may be in the batches of two threads.
     with _large_image_lock, _translate_errors(name):
@@ -243,9 +248,7 @@ def convert_to_crop(image: Any) -> np.ndarray:
 
 def cut_boxes(frame: Any, boxes: Any) -> list[np.ndarray | None]:
     """Return the pixels in each of (n, 4) corners, or None for a box that is empty, blank or not finite."""
-    frame, corners = np.asarray(frame), validate_array(boxes, "boxes")
-    if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3:
-        raise InputError(f"frame must be (height, width, 3) RGB bytes, not {frame.dtype} {frame.shape}.")
+    frame, corners = convert_to_three_channels(frame, "frame"), validate_array(boxes, "boxes")
     if corners.size and (corners.ndim != 2 or corners.shape[1] != 4):
         raise InputError(f"boxes must have shape (n, 4): left, top, right, bottom. It has shape {corners.shape}.")
     corners = corners.reshape(-1, 4).astype(float)
