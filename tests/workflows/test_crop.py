@@ -185,7 +185,7 @@ def test_read_boxes_accepts_file_variants(tmp_path, text):
         (CLEAN_BOX_TEXT.replace("2,7", "1,7"), "two boxes for id 7 in frame 1"),
         ("1,7,0.1,0.2,0.1,0.4", "fractions of the frame"),
         ("1,7.5,10,20,12,30", "whole numbers"),
-        ("frame,id,x1,y1,x2,y2\n" + CLEAN_BOX_TEXT, "must be frame, id, left, top, width, height"),
+        ("frame,id,a,b,c,d\n" + CLEAN_BOX_TEXT, "must be frame, id, left, top, width, height"),
         ("1,7,500,20,12,30", "No box .* gave a crop"),
     ],
 )
