@@ -30,6 +30,7 @@ MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt")
 COLUMNS = {"path": ("path",), "role": ("role",), **LABEL_NAMES, "date": ("date",), **SPAN_NAMES}
 _VIDEO_OFFSET = re.compile(r"\d{1,7}\.\d{3}")  # What `crop` 0.3 wrote as the time without --start.
 _TIME_OF_DAY = re.compile(r"\d\d?:\d\d")
+_TIME_WITHOUT_COLONS = re.compile(r"\d\d?[-._h]\d\d(?![-.]\d{4})|(\d{4}|\d{6})$")
 PATH_NAMES = COLUMNS["path"], FALLBACK_NAMES["path"]
 CROP_COLUMNS = ["path", "camid", "track", "time", "frame", "video"]  # Every manifest from `crop` has these.
 CROP_SPAN_COLUMNS = ["start", "end", "first_frame", "last_frame"]
@@ -127,6 +128,8 @@ def _add_date(record: dict[str, str]) -> dict[str, str]:
         for name in ("time", "start", "end"):
             if _TIME_OF_DAY.match(record.get(name, "")):
                 record[name] = f"{date} {record[name]}"
+        if _TIME_WITHOUT_COLONS.match(record.get("time", "")):
+            record["time"] = f"{date} {record['time']}"
         record["time"] = parse_label(record.get("time", "")) or date
     return record
 
