@@ -1,6 +1,9 @@
 """The frames of a video, or of a directory of images, one at a time."""
 
+import logging
+import math
 import re
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,9 +17,19 @@ import numpy as np
 from cmae_reid.data.images import find_images, read_image
 from cmae_reid.errors import InputError
 
+log = logging.getLogger(__name__)
+
 DEFAULT_FPS = 25.0
 DURATION_TOLERANCE_FRAMES = 2  # A container's duration and its last packet's time differ by rounding.
 AUDIO_TOLERANCE_SECONDS = 0.5
+MPEG_TIMESTAMP_PERIOD_SECONDS = 2**33 / 90_000
+RESTART_TOLERANCE_SECONDS = 1  # A smaller step backwards is jitter.
+MAX_STREAM_GAP_SECONDS = 3600  # In MPEG-TS or MPEG-PS, a larger step is another recording's timestamp origin.
+_UNKNOWN_RIFF_SIZE = 2**32 - 1  # From a muxer that wrote to a pipe.
+_OPEN_OPTIONS = {
+    "protocol_whitelist": "file",  # A playlist could name a URL.
+    "correct_ts_overflow": "0",  # FFmpeg would take a restart for a 33-bit wrap, and add 26.5 hours.
+}
 
 
 class CorruptVideoError(InputError):
@@ -58,33 +71,58 @@ def open_video(path: Path, fps: float | None = None) -> Video:
     if path.is_dir():
         return _open_directory(path, fps)
     try:
-        container = av.open(str(path.resolve()), options={"protocol_whitelist": "file"})  # A playlist could name a URL.
+        container = av.open(str(path.resolve()), options=_OPEN_OPTIONS)
     except av.FFmpegError as error:
         raise InputError(f"{path} is not a video, or is truncated ({error.strerror}). Replace it.") from None
     if not container.streams.video:
         container.close()
         raise InputError(f"{path} has no video stream. Check the path.")
-    stream = container.streams.video[0]
-    nominal_fps = float(stream.average_rate or stream.guessed_rate or DEFAULT_FPS)
+    nominal_fps = _get_nominal_fps(container)
     return Video(_decode_frames(container, path, nominal_fps, fps), fps or nominal_fps)
 
 
+def _has_format_flag(container: Any, flag: av.format.Flags) -> bool:
+    return bool(container.format.flags & flag.value)
+
+
+def _get_nominal_fps(container: Any) -> float:
+    """`average_rate` is the demuxer's default of 25 for an elementary stream, and the inverse time base for AVI."""
+    stream = container.streams.video[0]
+    if container.format.name == "avi" or _has_format_flag(container, av.format.Flags.no_timestamps):
+        return float(stream.guessed_rate or DEFAULT_FPS)
+    return float(stream.average_rate or stream.guessed_rate or DEFAULT_FPS)
+
+
 class _MonotonicClock:
-    """Converts a stream's timestamps to seconds since its first frame. Joined files restart their timestamps."""
+    """Converts a container's timestamps to seconds since its first frame. Joined files restart their timestamps.
 
-    def __init__(self, fps: float) -> None:
-        self.seconds = self._frame_interval = 1 / fps
-        self._last_timestamp: float | None = None
+    Attributes:
+        restart_frames: The numbers of the frames whose timestamp is discontinuous with the previous frame's.
+    """
 
-    def advance_to(self, timestamp: float | None) -> float:
-        if self._last_timestamp is None:
-            self.seconds, timestamp = 0.0, timestamp or 0.0
-        else:
-            timestamp = self._last_timestamp + self._frame_interval if timestamp is None else timestamp
-            elapsed = timestamp - self._last_timestamp
-            self.seconds += elapsed if elapsed > 0 else self._frame_interval
-        self._last_timestamp = timestamp
-        return self.seconds
+    def __init__(self, container: Any, fps: float) -> None:
+        self.restart_frames: list[int] = []
+        self._container, self._frame_interval = container, 1 / fps
+        self._is_joinable = _has_format_flag(container, av.format.Flags.ts_discont)
+        self._max_gap = MAX_STREAM_GAP_SECONDS if self._is_joinable else math.inf
+        self._seconds, self._last_timestamp = 0.0, 0.0
+
+    def advance_to(self, frame: av.VideoFrame, frame_number: int) -> float | None:
+        """Return the frame's time, or None if neither the container nor the codec states a frame rate."""
+        if _has_format_flag(self._container, av.format.Flags.no_timestamps):
+            if not (rate := self._container.streams.video[0].codec_context.framerate):
+                return None
+            timestamp = self._last_timestamp + float(1 / rate)
+        elif (timestamp := _get_timestamp(frame, self._container)) is None:
+            timestamp = self._last_timestamp + self._frame_interval
+        elapsed, self._last_timestamp = timestamp - self._last_timestamp, timestamp
+        if self._is_joinable:
+            elapsed = math.remainder(elapsed, MPEG_TIMESTAMP_PERIOD_SECONDS)
+        if frame_number > 1:
+            self._seconds += elapsed if 0 < elapsed <= self._max_gap else self._frame_interval
+            if not -RESTART_TOLERANCE_SECONDS <= elapsed <= self._max_gap:
+                self.restart_frames.append(frame_number)
+        return self._seconds
 
 
 def _get_timestamp(frame: av.VideoFrame, container: Any) -> float | None:
@@ -100,7 +138,7 @@ def _convert_to_upright_rgb(frame: av.VideoFrame) -> np.ndarray:
 
 
 def _decode_frames(container: Any, path: Path, nominal_fps: float, fps: float | None) -> Iterator[Frame]:
-    stream, clock = container.streams.video[0], _MonotonicClock(nominal_fps)
+    stream, clock = container.streams.video[0], _MonotonicClock(container, nominal_fps)
     packet_count, frame_count, last_packet_seconds = 0, 0, 0.0
     with container:
         try:
@@ -111,12 +149,17 @@ def _decode_frames(container: Any, path: Path, nominal_fps: float, fps: float | 
                     continue
                 packet_count += bool(packet.size)
                 for frame in _decode_packet(packet, skip_invalid=not frame_count):
-                    seconds = clock.advance_to(_get_timestamp(frame, container))
+                    seconds = clock.advance_to(frame, frame_count + 1)
                     yield Frame(frame_count / fps if fps else seconds, partial(_convert_to_upright_rgb, frame))
                     frame_count += 1
         except av.FFmpegError as error:  # Continuing would misnumber the frames.
             cause = f"after frame {frame_count:,} ({error.strerror})"
             raise CorruptVideoError(f"{path} is truncated or damaged {cause}.") from None
+        if clock.restart_frames and not fps:
+            log.warning(
+                f"The timestamps of {path} restart {len(clock.restart_frames):,} time(s), first at frame "
+                f"{clock.restart_frames[0]:,}. Each part is timed as if it followed the previous one without a gap."
+            )
         if _is_truncated(container, nominal_fps, packet_count, last_packet_seconds):
             raise CorruptVideoError(f"{path} is truncated: it ends at frame {frame_count:,}, before its header says.")
 
@@ -134,8 +177,12 @@ def _decode_packet(packet: Any, skip_invalid: bool) -> list[av.VideoFrame]:
 def _is_truncated(container: Any, fps: float, packet_count: int, last_packet_seconds: float) -> bool:
     """Return whether the header declares more than was read. `last_packet_seconds` covers every stream."""
     seconds = last_packet_seconds - max(container.start_time or 0, 0) / av.time_base
+    if _has_format_flag(container, av.format.Flags.ts_discont):
+        return False  # The format has no header, so FFmpeg estimates the duration from the file itself.
     if declared_count := container.streams.video[0].frames:
-        # An edit list may hide frames, so packets are counted. AVI declares dropped frames too, so time is checked.
+        if container.format.name == "avi":  # The count includes dropped frames, and padding that aligns the audio.
+            return packet_count < declared_count and _has_incomplete_riff_chunk(Path(container.name))
+        # An edit list may hide frames, so packets are counted.
         return packet_count < declared_count and (
             seconds < (declared_count - 1.5) / fps or bool(container.streams.audio)
         )
@@ -144,6 +191,24 @@ def _is_truncated(container: Any, fps: float, packet_count: int, last_packet_sec
         seconds
         < (container.duration or 0) / av.time_base - max(container.start_time or 0, 0) / av.time_base - tolerance
     )
+
+
+def _has_incomplete_riff_chunk(path: Path) -> bool:
+    """Return whether an AVI file ends inside a chunk, or has the zeros of a preallocated file in place of one."""
+    file_size, offset, riff_end = path.stat().st_size, 0, 0
+    with path.open("rb") as file:
+        while offset + 8 <= file_size:
+            file.seek(offset)
+            chunk_id, size = struct.unpack("<4sI", file.read(8))
+            if size == _UNKNOWN_RIFF_SIZE or (offset >= riff_end and chunk_id != b"RIFF"):
+                return False
+            if chunk_id == bytes(4) or offset + 8 + size > file_size:
+                return True
+            if chunk_id == b"RIFF":  # A file of over a gigabyte has several.
+                riff_end, offset = offset + 8 + size, offset + 12
+            else:
+                offset += 8 + size + size % 2
+    return False
 
 
 def _get_natural_sort_key(path: Path) -> list[str | int]:
