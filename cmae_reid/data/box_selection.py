@@ -19,7 +19,7 @@ def split_reused_ids(boxes: Boxes, max_gap_frames: float) -> tuple[Boxes, list[s
     Returns:
         The boxes with tracks numbered from 0, and each track's name: "7" for id 7, then "7part2" and so on.
     """
-    tracks = np.empty_like(boxes.tracks)
+    tracks = np.empty(len(boxes.tracks), np.int64)
     names: list[str] = []
     for indices in _group_indices(boxes.tracks):
         segments = np.split(indices, np.flatnonzero(np.diff(boxes.frames[indices]) > max_gap_frames) + 1)

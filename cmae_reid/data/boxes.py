@@ -1,35 +1,33 @@
-"""Reading a tracker's boxes: a MOTChallenge text file, or a directory of Ultralytics label files."""
+"""The boxes of people in a tracker's output, in pixels and in the video's frame numbers."""
 
-import csv
 import logging
-import math
-import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from cmae_reid.data.labels import normalise_column_name
-from cmae_reid.data.tables import read_text_lines
+from cmae_reid.data.box_rows import COLUMN_NAMES, UNKNOWN, BoxRow
+from cmae_reid.data.box_text_files import has_supervision_header, parse_text_file
+from cmae_reid.data.ultralytics_labels import parse_label_directory
 from cmae_reid.errors import InputError
 
 log = logging.getLogger(__name__)
 
 BOX_FORMATS = ("ltwh", "ltrb", "cxcywh", "yolo")
-COLUMN_NAMES = "frame, id, left, top, width, height"
 MAX_BOXES_PER_FRAME = 10_000
 MIN_VISIBILITY = 0.25
-COCO_PERSON_CLASS = 0
+PERSON_NAMES = {"person", "people", "pedestrian", "human"}
+COCO_PERSON_CLASS, ONE_BASED_PERSON_CLASS = 0, 1
+COCO_LARGE_VEHICLE_CLASSES = (5, 7)  # A bus and a truck. Counted from 1, they would be an aeroplane and a train.
 MOT_PERSON_CLASSES = (1, 7)  # A pedestrian, and a static person.
-# The columns of the table that both readers produce. An unknown class or visibility is -1.
-FRAME, TRACK, CONFIDENCE, CLASS, VISIBILITY = 0, 1, 6, 7, 8
+MIN_PERSON_ASPECT_RATIO = 1.4  # Median height over width. It is about 2.5 for pedestrians, and under 1 for vehicles.
+BOXMOT_COLUMN_COUNT = 9
+# The columns of the table of boxes. TRACK is an index into the ids, which a float cannot hold. HAS_PERSON_NAME is 1 or
+# 0 if the class has a name.
+FRAME, TRACK, CONFIDENCE, CLASS, VISIBILITY, HAS_PERSON_NAME, COLUMN_COUNT = 0, 1, 6, 7, 8, 9, 10
 COORDINATES = slice(2, 6)
-_FRAME_HEADERS = ("frame", "fn")
-_SIZE_HEADERS = (("w", "h"), ("width", "height"), ("bbwidth", "bbheight"), ("bboxw", "bboxh"))
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_LABEL_FILE_STEM = re.compile(r"(.*?)_?(\d+)")
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class Boxes:
 
     Attributes:
         frames: (boxes,) positions in the video, counted from 1.
-        tracks: (boxes,) the tracker's ids.
+        tracks: (boxes,) the tracker's ids, as uint64.
         corners: (boxes, 4) left, top, right and bottom in pixels, which may lie outside the frame.
         confidences: (boxes,) positive.
     """
@@ -56,12 +54,16 @@ class BoxOptions:
     box_format: str | None = None
     first_frame: int | None = None
     stride: int = 1
+    stride_offset: int = 0
+    person_classes: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         if self.box_format not in (None, *BOX_FORMATS):
             raise InputError(f"--box-format is {self.box_format!r}. It must be one of: {', '.join(BOX_FORMATS)}.")
         if self.stride < 1 or (self.first_frame or 0) < 0:
             raise InputError("--stride must be at least 1, and --first-frame at least 0.")
+        if not 0 <= self.stride_offset < self.stride:
+            raise InputError(f"--stride-offset is {self.stride_offset}. It must be from 0 to --stride minus 1.")
 
 
 def read_boxes(
@@ -74,113 +76,48 @@ def read_boxes(
     """Return the boxes of tracked, visible people.
 
     Args:
-        path: A text file of frame, id, four coordinates, and optionally confidence, class and visibility. Or a
+        path: A text file, in MOTChallenge's order of columns or with a header that names them. Or a
             directory of Ultralytics label files, one for each frame.
         frame_size: The video's (width, height).
         file_numbers: For a directory of frames, the number in each file's name.
         video_name: Selects the label files, where a directory has those of several videos.
     """
-    is_ultralytics = path.is_dir()
-    values = array("d")
-    for row in _parse_label_directory(path, video_name) if is_ultralytics else _parse_text_file(path, options):
-        values.extend(row)
-    table = np.frombuffer(values).reshape(-1, VISIBILITY + 1)
+    if path.is_dir():
+        table, track_ids, _ = _create_table(parse_label_directory(path, video_name))
+        declared_format: str | None = "yolo"
+    else:
+        table, track_ids, declared_format = _create_table(parse_text_file(path, options.box_format is not None))
     if not len(table):
         raise InputError(f"{path} has no boxes. Each line must start with {COLUMN_NAMES}.")
     table[:, FRAME] = _convert_frame_numbers(table[:, FRAME], path, options, file_numbers)
-    table = np.unique(_select_people(table, path), axis=0)
-    _check_frames(table, path)
+    table = _select_tracked_boxes(table, path)
 
-    coordinates = table[:, COORDINATES]
-    box_format = options.box_format or ("yolo" if is_ultralytics else _infer_format(coordinates, frame_size, path))
-    corners = _convert_to_corners(coordinates, box_format, frame_size)
+    box_format = options.box_format or declared_format or _infer_format(table[:, COORDINATES], frame_size, path)
+    if box_format != "yolo" and table[:, COORDINATES].max() <= 1:
+        raise InputError(f"The coordinates in {path} are fractions of the frame, which only --box-format yolo takes.")
+    table[:, COORDINATES] = _convert_to_corners(table[:, COORDINATES], box_format, frame_size)
+    table = np.unique(_select_people(table, path, options.person_classes)[:, :HAS_PERSON_NAME], axis=0)
+    _check_frames(table, track_ids, path)
+
+    corners = table[:, COORDINATES]
     if box_format == "ltwh" and _has_one_based_pixels(corners, frame_size, path):
         corners -= 1
     confidences = np.where(table[:, CONFIDENCE] > 0, table[:, CONFIDENCE], 1)  # Trackers that have none write -1.
     confidences *= np.where(table[:, VISIBILITY] > 0, table[:, VISIBILITY], 1)
     frames, tracks = table[:, [FRAME, TRACK]].astype(np.int64).T
-    return Boxes(frames, tracks, corners.round().astype(np.int64), confidences)
+    return Boxes(frames, track_ids[tracks], corners.round().astype(np.int64), confidences)
 
 
-def _split_cells(line: str) -> list[str]:
-    """A spreadsheet that writes decimal commas separates by semicolons or tabs."""
-    line = line.strip()[: csv.field_size_limit()]
-    separator = next((mark for mark in ";\t," if mark in line), " ")
-    cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-    if separator == "," or not re.search(r"\d,\d", line):
-        return cells
-    # Beside a decimal comma, a point before three digits separates thousands.
-    return [re.sub(r"(?<=\d)\.(?=\d{3}\b)", "", cell).replace(",", ".") for cell in cells]
-
-
-def _check_header(cells: list[str], location: str, options: BoxOptions) -> None:
-    """Columns are read by position, so a header that contradicts those positions is an error."""
-    names = [normalise_column_name(cell) for cell in cells]
-    if len(list(filter(None, names))) < 6:
-        return  # A title.
-    if not names[0].startswith(_FRAME_HEADERS) or not (options.box_format or tuple(names[4:6]) in _SIZE_HEADERS):
-        raise InputError(
-            f"{location}: the columns are {', '.join(cells[:6])}. They must be {COLUMN_NAMES}, "
-            "unless --box-format names other coordinates."
-        )
-
-
-def _check_row(row: list[float], location: str) -> list[float]:
-    if not all(math.isfinite(value) and abs(value) < 2**53 for value in row):
-        raise InputError(f"{location}: a value is not a finite number. Correct or remove the line.")
-    if row[FRAME] < 0 or not row[FRAME].is_integer() or not row[TRACK].is_integer():
-        raise InputError(f"{location}: the frame and the id must be whole numbers. The columns are {COLUMN_NAMES}.")
-    return row
-
-
-def _parse_text_file(path: Path, options: BoxOptions) -> Iterator[list[float]]:
-    for line_number, line in enumerate(read_text_lines(path), 1):
-        cells, location = _split_cells(line), f"{path}, line {line_number}"
-        if not any(cells) or line.startswith("#"):
-            continue
-        if not any(re.match(r"[-+]?\d[\d.e+-]*$", cell) for cell in cells[:2]):
-            _check_header(cells, location, options)
-            continue
-        try:
-            frame, track, left, top, width, height = map(float, cells[:6])
-            confidence = float(cells[6]) if cells[6:7] not in ([], [""]) else 1.0
-        except ValueError:
-            found = line.strip()[:80]
-            raise InputError(f"{location}: expected the numbers {COLUMN_NAMES}, but got {found!r}.") from None
-        yield _check_row([frame, track, left, top, width, height, confidence, *_parse_class(cells[7:])], location)
-
-
-def _parse_class(cells: list[str]) -> tuple[float, float]:
-    """Return the class and the visibility from the cells after the confidence. MOT15 has world coordinates there."""
-    values = [float(cell) if _NUMBER.fullmatch(cell) else -1.0 for cell in cells]
-    class_id, visibility, world_z = [*values, -1.0, -1.0, -1.0][:3]
-    return (class_id, visibility) if class_id.is_integer() and class_id >= 0 and world_z == -1 else (-1, -1)
-
-
-def _parse_label_directory(directory: Path, video_name: str) -> Iterator[list[float]]:
-    """Ultralytics writes VIDEO_FRAME.txt, with lines of class, centre, size, optionally confidence, and id."""
-    files_by_video: dict[str, dict[Path, float]] = {}
-    for path in directory.glob("*.txt"):
-        if match := _LABEL_FILE_STEM.fullmatch(path.stem):
-            files_by_video.setdefault(match[1], {})[path] = float(match[2])
-    if len(files_by_video) == 1:
-        (video_name,) = files_by_video
-    if video_name not in files_by_video:
-        raise InputError(f"{directory} has no label file named {video_name}_FRAME.txt. Check the path.")
-    for path, frame in files_by_video[video_name].items():
-        for line_number, line in enumerate(read_text_lines(path), 1):
-            if not line.strip():
-                continue
-            location = f"{path}, line {line_number}"
-            try:
-                class_id, x, y, width, height, *trailing = map(float, line.split())
-            except ValueError:
-                raise InputError(f"{location}: expected the numbers class, x, y, width, height and id.") from None
-            if len(trailing) > 2:
-                raise InputError(f"{location} holds a mask or keypoints. Track with a detection model.")
-            track = trailing.pop() if trailing and trailing[-1].is_integer() else -1.0
-            confidence = trailing[0] if trailing else 1.0
-            yield _check_row([frame, track, x, y, width, height, confidence, class_id, -1], location)
+def _create_table(rows: Iterable[BoxRow]) -> tuple[np.ndarray, np.ndarray, str | None]:
+    """Return the table of boxes, the id of each value of its column TRACK, and the declared format."""
+    values, indices, box_format = array("d"), dict[int, int](), None
+    for row in rows:
+        track = UNKNOWN if row.track == UNKNOWN else indices.setdefault(row.track, len(indices))
+        has_person_name = row.class_name.lower() in PERSON_NAMES if row.class_name else UNKNOWN
+        values.extend((row.frame, track, *row.coordinates, row.confidence, row.class_id, row.visibility))
+        values.extend((has_person_name, row.column_count))
+        box_format = row.box_format
+    return np.frombuffer(values).reshape(-1, COLUMN_COUNT + 1), np.array(list(indices), np.uint64), box_format
 
 
 def _convert_frame_numbers(
@@ -198,42 +135,70 @@ def _convert_frame_numbers(
             )
     if first_frame is None:
         first_frame = min(lowest, 1)
+        if lowest > 1 and path.is_file() and has_supervision_header(path):  # Its scripts use `enumerate`.
+            first_frame = 0
         if first_frame == 0:
-            log.info(f"{path} has a frame 0, so its frames count from 0.")
+            log.info(f"The frames of {path} are counted from 0.")
     if lowest < first_frame:
         raise InputError(f"{path} has the frame {lowest}, which is before --first-frame {first_frame}.")
-    # With vid_stride, Ultralytics processes the last frame of each stride, and other trackers the first.
-    return (numbers - first_frame) * options.stride + (options.stride if path.is_dir() else 1)
+    return (numbers - first_frame) * options.stride + options.stride_offset + 1
 
 
-def _select_people(table: np.ndarray, path: Path) -> np.ndarray:
-    """Return the rows that are tracked, not marked to be ignored, of a person's class, and visible."""
+def _select_tracked_boxes(table: np.ndarray, path: Path) -> np.ndarray:
+    """Return the rows that have an id and are not marked to be ignored."""
     if table[:, TRACK].max() < 0:
         raise InputError(f"Every id in {path} is -1 or absent, so these are detections. Give a tracker's output.")
     is_ignored = (table[:, CONFIDENCE] == 0) & table[:, CONFIDENCE].any()
     table = table[(table[:, TRACK] >= 0) & ~is_ignored]
     if not len(table):
         raise InputError(f"Every tracked box in {path} has a confidence of 0, which marks it as one to ignore.")
+    return table
 
-    classes, visibilities = table[:, CLASS], table[:, VISIBILITY]
-    has_mot_classes = not path.is_dir() and COCO_PERSON_CLASS not in classes
-    is_person = np.isin(classes, [-1, *(MOT_PERSON_CLASSES if has_mot_classes else [COCO_PERSON_CLASS])])
-    is_ground_truth = has_mot_classes and (table[:, CONFIDENCE] == 1).all() and 0 < visibilities.max() <= 1
-    if not is_ground_truth:
-        visibilities[:] = -1  # BoxMOT has a detection's index in that column.
+
+def _select_people(table: np.ndarray, path: Path, person_classes: Sequence[int]) -> np.ndarray:
+    """Return the rows of visible people. The table's coordinates are corners."""
+    classes, visibilities, has_person_name = table[:, CLASS], table[:, VISIBILITY], table[:, HAS_PERSON_NAME]
+    is_ground_truth = COCO_PERSON_CLASS not in classes and (table[:, CONFIDENCE] == 1).all()
+    if not (is_ground_truth and 0 < visibilities.max() <= 1):
+        visibilities[:] = UNKNOWN  # BoxMOT has a detection's index in that column.
+
+    if person_classes:
+        is_person = np.isin(classes, person_classes)
+    else:
+        is_person = np.isin(classes, [UNKNOWN, *_infer_person_classes(table, path, is_ground_truth)])
+        is_person = np.where(has_person_name == UNKNOWN, is_person, has_person_name == 1)
     is_kept = is_person & ~((visibilities >= 0) & (visibilities < MIN_VISIBILITY))
     if not is_kept.any():
-        raise InputError(f"{path} has no visible person: class 0, or MOTChallenge's class 1 or 7.")
+        found = ", ".join(f"{class_id:.0f}" for class_id in np.unique(classes)[:10])
+        raise InputError(
+            f"{path} has no visible person. Its classes are {found}. If one of them is people, give --person-class."
+        )
     if not is_kept.all():
         log.info(f"{np.count_nonzero(~is_kept):,} boxes are of other classes or of hidden people, and are skipped.")
     return table[is_kept]
 
 
-def _check_frames(sorted_table: np.ndarray, path: Path) -> None:
+def _infer_person_classes(table: np.ndarray, path: Path, is_ground_truth: bool) -> Sequence[int]:
+    """Return COCO's class 0, unless the file numbers its classes from 1. In COCO's numbering, class 1 is a bicycle."""
+    classes, corners = table[:, CLASS], table[:, COORDINATES]
+    candidates = MOT_PERSON_CLASSES if is_ground_truth else [ONE_BASED_PERSON_CLASS]
+    if path.is_dir() or COCO_PERSON_CLASS in classes or not (is_candidate := np.isin(classes, candidates)).any():
+        return [COCO_PERSON_CLASS]
+    widths, heights = (corners[is_candidate, 2:] - corners[is_candidate, :2]).T
+    is_upright = np.median(heights - MIN_PERSON_ASPECT_RATIO * widths) >= 0
+    # BoxMOT 25 writes COCO's classes and fractional pixels. Releases that add 1 to the class write whole pixels.
+    is_from_boxmot = (table[:, COLUMN_COUNT] == BOXMOT_COLUMN_COUNT).all() and (corners % 1).any()
+    has_coco_classes = is_from_boxmot or np.isin(classes, COCO_LARGE_VEHICLE_CLASSES).any()
+    return candidates if is_upright and (is_ground_truth or not has_coco_classes) else [COCO_PERSON_CLASS]
+
+
+def _check_frames(sorted_table: np.ndarray, track_ids: np.ndarray, path: Path) -> None:
     repeated = np.flatnonzero((sorted_table[1:, :2] == sorted_table[:-1, :2]).all(axis=1))
     if len(repeated):
         frame, track = sorted_table[repeated[0], :2].astype(int)
-        raise InputError(f"{path} has two boxes for id {track} in frame {frame}. Give the boxes of one video only.")
+        raise InputError(
+            f"{path} has two boxes for id {track_ids[track]} in frame {frame}. Give one video's boxes only."
+        )
     if np.unique(sorted_table[:, FRAME], return_counts=True)[1].max() > MAX_BOXES_PER_FRAME:
         raise InputError(f"{path} has more than {MAX_BOXES_PER_FRAME:,} boxes in one frame. Check its columns.")
 

@@ -86,6 +86,8 @@ def crop(
     box_format: str | None = None,
     first_frame: int | None = None,
     stride: int = 1,
+    stride_offset: int = 0,
+    person_classes: Sequence[int] = (),
 ) -> CropResult:
     """Write a few good, well-spread crops of each track as PNG files, and add them to `out`/manifest.csv.
 
@@ -93,7 +95,8 @@ def crop(
 
     Args:
         video: A video, or a directory of its frames.
-        boxes: A tracker's output: a MOTChallenge text file, or a directory of Ultralytics label files.
+        boxes: A tracker's output: a MOTChallenge text file, a CSV file with a header, or a directory of
+            Ultralytics label files.
         out: A directory, which several videos may share.
         camera: The camera's name. By default it is the video's.
         start: The date and time of the first frame. Without it, the crops have no times.
@@ -102,10 +105,12 @@ def crop(
         box_format: What the four coordinates are: "ltwh", "ltrb", "cxcywh", or "yolo" for a normalised "cxcywh".
         first_frame: The number that `boxes` gives the video's first frame.
         stride: The tracker processed every `stride`-th frame, and numbered only those.
+        stride_offset: The number of frames that the tracker skipped before the first that it processed.
+        person_classes: The class ids of people. By default they are inferred from `boxes`.
     """
     video_path, manifest_path = Path(video).resolve(), Path(out) / MANIFEST_NAME
     camid, start_time = _get_camera_name(camera, video_path), None if start is None else parse_time(start)
-    box_options = BoxOptions(box_format, first_frame, stride)
+    box_options = BoxOptions(box_format, first_frame, stride, stride_offset, person_classes)
     if per_track < 1 or not (fps is None or 1e-3 <= fps <= 1e6):
         raise InputError("--per-track and --fps must be positive.")
     if manifest_path.resolve().is_relative_to(video_path):
