@@ -82,18 +82,26 @@ class LinkReview:
             tracks = list(map(self._describe_track, pending[skip_count])) if skip_count < len(pending) else []
             return {"tracks": tracks, "pending": len(pending), "marked": len(marks)}
 
-    def mark_pair(self, first: TrackName, second: TrackName, is_same: bool | None) -> None:
-        """Write the mark to the feedback file, in place of any for this pair. None only removes that.
+    def mark_pair(self, first: TrackName, second: TrackName, is_same: bool | None) -> bool:
+        """Write the mark to the feedback file, or with None remove it. Return whether the pair had a mark.
 
         Raises:
-            InputError: If `link` would refuse the file with this mark. The file is then unchanged.
+            InputError: If the pair has the opposite mark, or `link` would refuse this one. The file is then unchanged.
         """
         with self._lock, self._files.lock_feedback():
             self._reload_if_changed()
-            feedback = self._read_feedback().set_mark(first, second, is_same)
+            feedback, key = self._read_feedback(), get_pair_key(first, second)
+            existing = [pair for pair in feedback.list_pairs() if get_pair_key(pair.first, pair.second) == key]
+            feedback = feedback.set_mark(first, second, is_same)
             if is_same is not None:
+                if opposite := next((pair for pair in existing if pair.is_same != is_same), None):
+                    raise InputError(
+                        f"This pair is already marked as {'different people' if is_same else 'the same person'}, in "
+                        f"line {opposite.line} of {feedback.path}. That mark was kept. Remove it to give another."
+                    )
                 Feedback([*feedback.list_pairs(), *self._extra_feedback.pairs]).resolve_pairs(self._tracks)
             write_file(feedback.path, feedback.table.to_csv())
+            return bool(existing)
 
     def get_route(self, person: int) -> dict[str, Any]:
         """Return the person's tracks in time order."""

@@ -173,3 +173,13 @@ def test_review_refuses_marks_that_link_refuses(run_link, output_directory, tmp_
         with pytest.raises(CMAEError, match="contradiction"):
             review.mark_pair(("door", first), ("hall", second), is_same)
     assert not (output_directory / "feedback.csv").exists()
+
+
+def test_review_keeps_mark_of_other_reviewer(run_link, output_directory):
+    run_link()
+    pair = ("door", "t01"), ("hall", "t01")
+    first_review, second_review = LinkReview(output_directory), LinkReview(output_directory)
+    assert [review.mark_pair(*pair, True) for review in (first_review, second_review)] == [False, True]
+    with pytest.raises(CMAEError, match="already marked as the same person, in line 2"):
+        second_review.mark_pair(*reversed(pair), False)
+    assert [mark.is_same for mark in Feedback.read(output_directory / "feedback.csv").pairs] == [True]

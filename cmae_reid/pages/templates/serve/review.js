@@ -42,12 +42,12 @@ const handleReviewKey = reportErrors(async key => {
       await sendMark(markedPairs.at(-1).tracks, null);
       ({skipCount} = markedPairs.pop());
     } else {
-      await sendMark(shownPair, key === "s");
-      markedPairs.push({tracks: shownPair, skipCount});
+      const {was_marked: wasMarked} = await sendMark(shownPair, key === "s");
+      if (!wasMarked) markedPairs.push({tracks: shownPair, skipCount});  // Undo must not remove another reviewer's mark.
     }
-    await refreshers.review();
   } finally {
-    isReviewBusy = false;
+    // Also after a refusal, since another reviewer may have marked the pair on screen.
+    await refreshers.review().finally(() => { isReviewBusy = false; });
   }
 });
 
