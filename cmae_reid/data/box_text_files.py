@@ -30,6 +30,7 @@ _OPTIONAL_NAMES = (("confidence", "conf", "score"), ("classid", "cls", "class"),
 _CLASS_NAME_NAMES = ("classname", "label", "name", "class")
 _SIZE_NAMES = (("w", "h"), ("width", "height"), ("bbwidth", "bbheight"), ("bboxw", "bboxh"))
 _REQUIRED_COUNT = 6
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")  # #VALUE! is a spreadsheet's error in the first cell.
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
@@ -47,7 +48,7 @@ def parse_text_file(path: Path, has_box_format: bool) -> Iterator[BoxRow]:
     columns = _Columns()
     for line_number, line in enumerate(read_text_lines(path), 1):
         cells, location = _split_cells(line), f"{path}, line {line_number}"
-        if not any(cells) or line.startswith("#"):
+        if not any(cells) or _COMMENT.match(line):
             continue
         if any(_NUMBER.fullmatch(_get_cell(cells, index)) for index in columns.indices[:2]):
             yield validate_row(_parse_row(cells, columns, location), location)
@@ -64,7 +65,9 @@ def has_supervision_header(path: Path) -> bool:
 def _split_cells(line: str) -> list[str]:
     """A spreadsheet that writes decimal commas separates by semicolons or tabs."""
     line = line.strip()[: csv.field_size_limit()]
-    separator = next((mark for mark in ";\t," if mark in line), " ")
+    # A text cell may hold another separator, so one that occurs between all the required columns is preferred.
+    separator = max(";\t,", key=lambda mark: min(line.count(mark), _REQUIRED_COUNT - 1))
+    separator = separator if separator in line else " "
     cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
     if separator == "," or not re.search(r"\d,\d", line):
         return cells

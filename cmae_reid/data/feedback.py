@@ -10,7 +10,7 @@ import numpy as np
 
 from cmae_reid.arrays import UNLABELLED, find_components
 from cmae_reid.data.labels import normalise_camera_name, parse_label
-from cmae_reid.data.tables import Row, Table
+from cmae_reid.data.tables import Row, Table, read_text_lines
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.errors import InputError
 from cmae_reid.serialization.atomic_write import StrPath
@@ -57,8 +57,8 @@ class Feedback:
         """None gives no pairs. A row whose column `same` is blank has not been reviewed, and is skipped."""
         if path is None:
             return cls()
-        if not Path(path).exists():
-            raise InputError(f"Cannot read {path}: it does not exist. Check the path.")
+        if next(read_text_lines(Path(path)), None) is None:
+            raise InputError(f"{path} is empty. Its header must have {', '.join(COLUMNS)}.")
         return cls(FeedbackFile.read(Path(path)).list_pairs())
 
     def select_tracks(self, tracks: Tracks) -> Feedback:

@@ -113,8 +113,9 @@ class _MonotonicClock:
             if not (rate := self._container.streams.video[0].codec_context.framerate):
                 return None
             timestamp = self._last_timestamp + float(1 / rate)
-        elif (timestamp := _get_timestamp(frame, self._container)) is None:
-            timestamp = self._last_timestamp + self._frame_interval
+        else:
+            stored = _get_timestamp(frame, self._container)
+            timestamp = self._last_timestamp + self._frame_interval if stored is None else stored
         elapsed, self._last_timestamp = timestamp - self._last_timestamp, timestamp
         if self._is_joinable:
             elapsed = math.remainder(elapsed, MPEG_TIMESTAMP_PERIOD_SECONDS)

@@ -52,6 +52,7 @@ def test_read_boxes_reads_labels_of_each_ultralytics_task(tmp_path, geometries, 
     [
         f"{SUPERVISION_HEADER},frame_index\n12.0,16.0,36.0,48.0,0,0.9,7,2\n1,1,9,9,0,0.9,,2\n1,1,9,9,2,0.9,8,2\n",
         f"{SUPERVISION_HEADER},class_name,frame\n12,16,36,48,1,0.9,7,person,2\n1,1,9,30,0,0.9,8,forklift,2\n",
+        f"{SUPERVISION_HEADER},frame,zone\n12,16,36,48,0,0.9,7,2,door; north\n",
         "frame,id,x1,y1,x2,y2,conf\n3,7,12,16,36,48,0.9\n",
         "class;Track ID;score;cx;cy;w;h;Frame\nPerson;7;0,9;24;32;24;32;3\ncar;8;0,9;24;32;24;32;3\n",
     ],
@@ -65,6 +66,11 @@ def test_read_boxes_finds_columns_by_name(read_text, text):
 def test_read_boxes_names_missing_frame_column(read_text):
     with pytest.raises(CMAEError, match="no column is named frame"):
         read_text(f"{SUPERVISION_HEADER}\n12,16,36,48,0,0.9,7\n")
+
+
+def test_read_boxes_refuses_spreadsheet_error_in_first_cell(read_text):
+    with pytest.raises(CMAEError, match="line 3: expected the numbers"):
+        read_text("# A comment\n1,7,10,20,12,30\n#VALUE!,7,10,20,12,30\n")
 
 
 def test_read_boxes_keeps_64_bit_ids_distinct(read_text):
