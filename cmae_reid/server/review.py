@@ -96,8 +96,9 @@ class LinkReview:
             if is_same is not None:
                 if opposite := next((pair for pair in existing if pair.is_same != is_same), None):
                     raise InputError(
-                        f"This pair is already marked as {'different people' if is_same else 'the same person'}, in "
-                        f"line {opposite.line} of {feedback.path}. That mark was kept. Remove it to give another."
+                        f"Track {first[1]} of camera {first[0]} and track {second[1]} of camera {second[0]} are "
+                        f"already marked as {'different people' if is_same else 'the same person'}, in line "
+                        f"{opposite.line} of {feedback.path}. That mark was kept. Remove it to give another."
                     )
                 Feedback([*feedback.list_pairs(), *self._extra_feedback.pairs]).resolve_pairs(self._tracks)
             write_file(feedback.path, feedback.table.to_csv())
