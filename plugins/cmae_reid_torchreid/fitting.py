@@ -11,6 +11,8 @@ from cmae_reid import CMAE, Matcher
 from cmae_reid.extension import (
     Extractor,
     FitOptions,
+    InputError,
+    Parameters,
     Sample,
     Source,
     build_bridge,
@@ -61,12 +63,27 @@ def extract_with_engine(engine: Any, loader: Any, name: str) -> SplitFeatures:
 def check_fit(settings: StageSettings, engine: Any, target: Any) -> None:
     """Fit on random features with the real labels, which raises whatever the real fit would."""
     samples, rng = _select_samples(settings, engine, target), np.random.default_rng(0)
+    _check_settings_apply(settings, samples, _fits_site(settings, engine, target))
     gallery, bridge, probes = (
         Source(source.samples, rng.normal(size=(len(source), 8)))
         for source in (samples.gallery, samples.gallery, samples.probes)
     )
     with suppress_info_logs():
         _fit_matcher(settings, TrainingSamples(gallery, probes, bridge=bridge), None, adapt=False)
+
+
+def _check_settings_apply(settings: StageSettings, samples: TrainingSamples, is_site: bool) -> None:
+    """Refuse a setting that this target's fit would ignore."""
+    if is_site:
+        defaults = Parameters().model_dump() | {"dim": settings.parameters.get("dim"), "select": False}
+        given = settings.parameters | {"select": settings.select}
+        if names := [name for name, value in given.items() if value != defaults[name]]:
+            raise InputError(
+                f"{names[0]} has no effect on a site model, which the stage fits without labels. Of the parameters, "
+                "only dim applies. Omit it."
+            )
+    elif settings.refine_steps and samples.bridge is not None:
+        raise InputError("refine_steps needs adapters, and this target gets none: its bridge is not made by shrinking.")
 
 
 def fit_and_encode(
@@ -89,6 +106,8 @@ def fit_and_encode(
         codes = matcher.encode_probe(probes), matcher.encode_gallery(entries)
     else:
         # Only the engine can extract these features, so the saved model is the encoders alone.
+        if settings.refine_steps:
+            raise InputError("refine_steps needs adapters, and this engine gets none. Omit it.")
         query = extract_with_engine(engine, query_loader, "query")
         gallery = extract_with_engine(engine, gallery_loader, "gallery")
         descriptor: Any = EngineDescriptor(engine, target.transform, query.features.shape[1])

@@ -5,7 +5,7 @@ import csv
 import numpy as np
 import pytest
 
-from cmae_reid import Matcher
+from cmae_reid import CMAEError, Matcher
 from cmae_reid_torchreid.train import train
 
 pytestmark = pytest.mark.slow
@@ -55,3 +55,10 @@ def test_train_reports_corrupt_image_before_building_model(assert_refused, site_
     (tmp_path / "broken.png").write_text("broken")
     target.write_text(target.read_text() + "broken.png,gallery,25,door,999,\n")
     assert_refused("broken.png is not a JPEG", "train", *list_arguments(target, osnet, "model.name", "no_such_model"))
+
+
+@pytest.mark.parametrize(("name", "value"), [("select", True), ("solver", "paper"), ("alpha", 0.5)])
+def test_stage_refuses_parameter_that_site_ignores(site_directory, osnet, tmp_path, name, value):
+    arguments = list_arguments(write_target(tmp_path / "site.csv", site_directory), osnet, f"cmae.{name}", value)
+    with pytest.raises(CMAEError, match=f"{name} has no effect on a site model"):
+        train(arguments)
