@@ -83,6 +83,22 @@ def read_graph(definition: np.ndarray, weights: np.ndarray | None = None) -> ov.
     return model
 
 
+def _fold_constant_pooling(model: ov.Model) -> None:
+    """Replace each average pooling of a constant, as in timm's `AvgPool2dSame`, with its result.
+
+    OpenVINO does not fold it, and with several streams some compilations then give wrong values.
+    """
+    variable_nodes = set()
+    for node in model.get_ordered_ops():
+        sources = {value.get_node().get_name() for value in node.input_values()}
+        if node.get_type_name() == "Parameter" or sources & variable_nodes:
+            variable_nodes.add(node.get_name())
+        elif node.get_type_name() == "AvgPool":
+            settings = {"INFERENCE_PRECISION_HINT": "f32", "NUM_STREAMS": 1}
+            run = CORE.compile_model(ov.Model([node.output(0)], []).clone(), "CPU", settings)
+            node.output(0).replace(ov.opset13.constant(run()[0]).output(0))
+
+
 @dataclass(frozen=True, eq=False)
 class OpenVinoNetwork:
     """A `Network` that needs no torch."""
@@ -106,6 +122,7 @@ class OpenVinoNetwork:
             if node.get_type_name() == "ShapeOf" and node.input(0).get_partial_shape().is_static:
                 shape = ov.opset13.constant(np.array(node.input(0).get_shape()), node.get_element_type())
                 node.output(0).replace(shape.output(0))
+        _fold_constant_pooling(model)
         return model
 
     @cached_property
