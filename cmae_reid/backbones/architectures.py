@@ -1,21 +1,25 @@
 """Networks that a library can build by name: torchreid's, timm's and Hugging Face's.
 
-A `CheckpointState` names the library in its architecture: `timm:NAME`, `hf:CONFIG` with the config as JSON, or else a
-torchreid model. The libraries are imported when they are needed, since each takes seconds.
+A `CheckpointState` names the library in its architecture: `timm:NAME`, followed by any `model_args` as JSON;
+`hf:CONFIG`, with the config as JSON; or else a torchreid model. Each library takes seconds to import, so it is
+imported on first use.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.metadata import entry_points
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
-from cmae_reid.backbones.network import IMAGENET_MEAN, IMAGENET_STD, Preprocessing, get_first_line
+from cmae_reid.backbones.network import Preprocessing, get_first_line
 from cmae_reid.errors import InputError
-from cmae_reid.paths import HUB_PREFIX, resolve_file
 from cmae_reid.serialization.schema import CheckpointState
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
 TIMM_PREFIX, TRANSFORMERS_PREFIX = "timm:", "hf:"
@@ -26,83 +30,80 @@ def load_checkpoint_reader() -> Any:
     return entry_points(group="cmae_reid.checkpoints")["torchreid"].load()
 
 
-def _import_transformers() -> Any:
+def _import_transformers_models() -> Any:
+    if not find_spec("transformers"):
+        raise InputError('A Hugging Face backbone needs the "hf" extra: pip install ".[hf]".')
+    from cmae_reid.backbones import transformers_models
+
+    return transformers_models
+
+
+@contextmanager
+def _translate_errors(description: str) -> Iterator[None]:
     try:
-        import transformers
-    except ImportError:
-        raise InputError('A Hugging Face backbone needs the "hf" extra: pip install ".[hf]".') from None
-    return transformers
-
-
-def _create_timm_model(name: str, size: Sequence[int] | None, **options: Any) -> torch.nn.Module:
-    import timm
-
-    if size and getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
-        options["img_size"] = tuple(size)
-    return timm.create_model(name, num_classes=0, **options)
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # The libraries and the hub client raise many types.
+        raise InputError(f"Cannot load {description}: {get_first_line(error)}") from None
 
 
 def load_timm_model(
-    name: str, size: Sequence[int] | None, weights_path: Path | None = None
+    source: str, size: Sequence[int] | None, architecture: str | None = None
 ) -> tuple[torch.nn.Module, Preprocessing, CheckpointState]:
-    """Return a timm model without its classifier, with the weights in `weights_path` or else those on the hub."""
-    overlay = {"file": str(weights_path)} if weights_path else None
-    try:
-        module = _create_timm_model(name, size, pretrained=True, pretrained_cfg_overlay=overlay)
-    except Exception as error:  # timm and the hub client raise many kinds.
-        raise InputError(f"Cannot load the timm model {name}: {get_first_line(error)}") from None
-    return module, read_module_preprocessing(module, size), _create_checkpoint(TIMM_PREFIX + name, module)
+    """Return a pretrained timm model without its classifier. The arguments are those of `create_timm_model`."""
+    from cmae_reid.backbones.timm_models import create_timm_model, read_timm_preprocessing
+
+    with _translate_errors(f"the timm model {source}"):
+        module: Any = create_timm_model(source, size, architecture, pretrained=True, num_classes=0)
+    name = TIMM_PREFIX + (architecture or source)
+    if module.pretrained_model_args:
+        name += " " + json.dumps(module.pretrained_model_args)
+    return module, read_timm_preprocessing(module, size), _create_checkpoint(name, module)
 
 
-def load_repository(name: str, size: Sequence[int] | None) -> tuple[torch.nn.Module, Preprocessing, CheckpointState]:
-    """Return the model in a Hugging Face repository, or in a local copy of one. None of its code is run."""
-    config = _read_repository_file(name, "config.json")
+def load_repository(
+    location: str, size: Sequence[int] | None
+) -> tuple[torch.nn.Module, Preprocessing, CheckpointState]:
+    """Return the model in a directory, or in OWNER/REPOSITORY[@REVISION] on the hub. None of its code is run."""
+    from huggingface_hub import hf_hub_download
+
+    is_directory = Path(location).is_dir()
+    name, _, quoted_revision = (location, "", "") if is_directory else location.partition("@")
+    revision = unquote(quoted_revision) or None
+    with _translate_errors(f"config.json from {location}"):
+        path = Path(name, "config.json") if is_directory else hf_hub_download(name, "config.json", revision=revision)
+        config = dict(json.loads(Path(path).read_bytes()))
     if "architecture" in config:  # timm's format.
-        weights_path = _get_repository_file(name, "model.safetensors")
-        module, preprocessing, checkpoint = load_timm_model(config["architecture"], size, weights_path)
-        if recorded := config.get("pretrained_cfg"):
-            preprocessing = Preprocessing(size or recorded["input_size"][1:], recorded["mean"], recorded["std"])
-        return module, preprocessing, checkpoint
-    transformers = _import_transformers()
-    try:
-        module = transformers.AutoModel.from_pretrained(name, dtype="float32", trust_remote_code=False)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"Cannot load the Hugging Face model {name}: {get_first_line(error)}") from None
+        source = f"local-dir:{location}" if is_directory else f"hf-hub:{unquote(location)}"
+        return load_timm_model(source, size, config["architecture"])
+
+    models = _import_transformers_models()
+    with _translate_errors(f"the Hugging Face model {location}"):
+        module = models.load_image_encoder(name, revision)
+        preprocessing = models.measure_preprocessing(module, revision, size)
+        models.configure_forward(module, preprocessing.size)
     architecture = TRANSFORMERS_PREFIX + module.config.to_json_string(use_diff=False)
-    return module, read_module_preprocessing(module, size), _create_checkpoint(architecture, module)
-
-
-def _get_repository_file(name: str, file_name: str) -> Path:
-    return resolve_file(Path(name, file_name) if Path(name).is_dir() else f"{HUB_PREFIX}{name}/{file_name}", "file")
-
-
-def _read_repository_file(name: str, file_name: str) -> dict[str, Any]:
-    path = _get_repository_file(name, file_name)
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{path} is not a JSON object ({error}).") from None
-
-
-def read_module_preprocessing(module: Any, size: Sequence[int] | None) -> Preprocessing:
-    """Return the input size, mean and deviation in a timm or Hugging Face model's own config. `size` overrides it."""
-    if config := getattr(module, "pretrained_cfg", None):
-        built_size = getattr(getattr(module, "patch_embed", None), "img_size", None)
-        return Preprocessing(list(size or built_size or config["input_size"][1:]), config["mean"], config["std"])
-    config = _read_repository_file(module.name_or_path, "preprocessor_config.json")
-    lengths = (config.get("crop_size") if config.get("do_center_crop", True) else None) or config.get("size", 224)
-    if isinstance(lengths, int):
-        lengths = {"shortest_edge": lengths}
-    recorded_size = [lengths.get(side, lengths.get("shortest_edge")) for side in ("height", "width")]
-    if not config.get("do_normalize", True):
-        return Preprocessing(list(size or recorded_size), [0] * 3, [1] * 3)
-    mean, std = config.get("image_mean", IMAGENET_MEAN), config.get("image_std", IMAGENET_STD)
-    return Preprocessing(list(size or recorded_size), mean, std)
+    return module, preprocessing, _create_checkpoint(architecture, module)
 
 
 def has_own_config(module: object) -> bool:
-    """Return whether `read_module_preprocessing` can read the module."""
+    """Return whether `prepare_module` can read the module's preprocessing."""
     return bool(getattr(module, "pretrained_cfg", None) or getattr(module, "name_or_path", None))
+
+
+def prepare_module(module: Any, size: Sequence[int] | None) -> tuple[torch.nn.Module, Preprocessing]:
+    """Return a user's timm or transformers module, ready for images of `size`, and its preprocessing."""
+    if getattr(module, "pretrained_cfg", None):
+        from cmae_reid.backbones.timm_models import read_timm_preprocessing
+
+        return module, read_timm_preprocessing(module, size)
+    models = _import_transformers_models()
+    with _translate_errors(f"the image processor of {module.name_or_path}"):
+        preprocessing = models.measure_preprocessing(module, getattr(module.config, "_commit_hash", None), size)
+    module = models.copy_image_encoder(module)
+    models.configure_forward(module, preprocessing.size)
+    return module, preprocessing
 
 
 def _create_checkpoint(architecture: str, module: torch.nn.Module) -> CheckpointState:
@@ -112,17 +113,30 @@ def _create_checkpoint(architecture: str, module: torch.nn.Module) -> Checkpoint
 
 def rebuild_module(checkpoint: CheckpointState, size: Sequence[int]) -> torch.nn.Module:
     """Return the network that a saved model holds, with no download."""
-    import torch
-
     architecture, weights = checkpoint["architecture"], checkpoint["weights"]
     if architecture.startswith(TIMM_PREFIX):
-        module = _create_timm_model(architecture.removeprefix(TIMM_PREFIX), size)
+        from cmae_reid.backbones.timm_models import create_timm_model
+
+        name, _, model_args = architecture.removeprefix(TIMM_PREFIX).partition(" ")
+        module = create_timm_model(name, size, **json.loads(model_args or "{}") | {"num_classes": 0})
     elif architecture.startswith(TRANSFORMERS_PREFIX):
-        transformers, config = _import_transformers(), json.loads(architecture.removeprefix(TRANSFORMERS_PREFIX))
-        module = transformers.AutoModel.from_config(
-            transformers.AutoConfig.for_model(**config), trust_remote_code=False
-        )
+        models = _import_transformers_models()
+        module = models.build_image_encoder(json.loads(architecture.removeprefix(TRANSFORMERS_PREFIX)), weights)
+        models.configure_forward(module, size)
     else:
         return load_checkpoint_reader().rebuild_model(architecture, weights)
-    module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()}, strict=False)
+    restore_weights(module, weights)
     return module
+
+
+def restore_weights(module: torch.nn.Module, weights: Mapping[str, np.ndarray]) -> None:
+    """Load saved `weights`, which must include every floating-point tensor."""
+    import torch
+
+    needed = (name for name, tensor in module.state_dict().items() if tensor.is_floating_point())
+    if missing := [name for name in needed if name not in weights]:
+        raise InputError(
+            f"The saved backbone lacks {len(missing)} weights of the installed {type(module).__name__}, such as "
+            f"{missing[0]}. Give --device cpu, or fit the model again."
+        )
+    module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()}, strict=False)

@@ -80,8 +80,9 @@ class Backbone:
         std: Sequence[float] = IMAGENET_STD,
         stripes: int = 0,
         device: str = "auto",
+        bgr: bool = False,
     ) -> Backbone:
-        """From a copy of a torch model that takes normalised RGB images of this (height, width).
+        """From a copy of a torch model that takes normalised RGB, or `bgr`, images of this (height, width).
 
         If the model cannot be turned into a graph, it runs in torch, and a saved file holds its adapters but not it.
         """
@@ -89,13 +90,16 @@ class Backbone:
 
         name = type(module).__name__
         try:
-            network = TorchNetwork(module, Preprocessing(list(size), list(mean), list(std)))
+            network = TorchNetwork(module, Preprocessing(list(size), list(mean), list(std), bgr))
             outputs, points = network.outputs, network.insertion_points
+            is_deterministic = network.is_deterministic()
         except Exception as error:  # This runs the user's code, which can fail in any way.
             raise InputError(
                 f"A copy of {name} fails on a {size[0]} × {size[1]} image: {get_first_line(error)}"
             ) from None
         check_embedding([[1, *shape] for shape in outputs.values()], name)
+        if not is_deterministic:
+            raise InputError(f"{name} gives different embeddings for one image, even in evaluation mode.")
         return cls(network.convert_to_graph(points), network, stripes=stripes).to_device(device)
 
     @property

@@ -19,7 +19,7 @@ from cmae_reid.backbones.architectures import (
     load_checkpoint_reader,
     load_repository,
     load_timm_model,
-    read_module_preprocessing,
+    prepare_module,
 )
 from cmae_reid.backbones.backbone import Backbone, check_embedding
 from cmae_reid.backbones.network import DEFAULT_INPUT_SIZE, IMAGENET_MEAN, IMAGENET_STD, Preprocessing
@@ -68,9 +68,9 @@ def load_backbone(
     """Return a backbone with no adapters.
 
     Args:
-        source: "omz-0277"; "timm:NAME"; a Hugging Face repository, as "hf://OWNER/REPOSITORY" or a directory; the path
-            or hf:// address of a torchreid checkpoint, a safetensors file, an ONNX file or an OpenVINO .xml; a torch
-            module; or a `Backbone`.
+        source: "omz-0277"; "timm:NAME"; a Hugging Face repository, as "hf://OWNER/REPOSITORY[@REVISION]" or a
+            directory; the path or hf:// address of a torchreid checkpoint, a safetensors file, an ONNX file or an
+            OpenVINO .xml; a torch module; or a `Backbone`.
         pixels: The network's input range and channel order: "imagenet", "half", "unit", "rgb" or "bgr".
         stripes: The number of horizontal stripes of inner feature maps to append to the embedding.
         input_size: (height, width) or "HEIGHTxWIDTH", in place of the size that the network records.
@@ -87,7 +87,7 @@ def load_backbone(
     elif isinstance(source, str | PathLike):
         backbone = _load_named(os.fspath(source), pixels, size)
     elif has_own_config(source):
-        backbone = _convert_module(source, read_module_preprocessing(source, size), None, pixels, size)
+        backbone = _convert_module(*prepare_module(source, size), None, pixels, size)
     else:
         preprocessing = _assume_preprocessing(type(source).__name__, DEFAULT_INPUT_SIZE, pixels, size)
         backbone = _convert_module(source, preprocessing, None, pixels, size)
@@ -95,9 +95,13 @@ def load_backbone(
 
 
 def _load_named(source: str, pixels: str | None, size: list[int] | None) -> Backbone:
+    if match := re.fullmatch(rf"{TIMM_PREFIX}(?:hf[-_]hub|local-dir):(.+)", source):
+        return _convert_module(*load_repository(match[1], size), pixels, size)
     if source.startswith(TIMM_PREFIX):
         return _convert_module(*load_timm_model(source.removeprefix(TIMM_PREFIX), size), pixels, size)
     location = source.removeprefix(HUB_PREFIX).rstrip("/") if source.startswith(HUB_PREFIX) else None
+    # A repository's weights do not name their architecture. The config beside them does.
+    location = location and location.removesuffix("/model.safetensors")
     if (location and location.count("/") == 1) or Path(source).is_dir():
         return _convert_module(*load_repository(location or source, size), pixels, size)
 
@@ -105,10 +109,8 @@ def _load_named(source: str, pixels: str | None, size: list[int] | None) -> Back
     is_openvino_weights = path.suffix == ".bin" and path.with_suffix(".xml").exists()
     if path.suffix.lower() in (".onnx", ".xml") or is_openvino_weights:
         return Backbone(_load_graph(path, pixels, size))
-    # A repository's weights do not name their architecture. The config beside them does.
-    if path.name == "model.safetensors" and (location or path.with_name("config.json").is_file()):
-        repository = location.rpartition("/")[0] if location else str(path.parent)
-        return _convert_module(*load_repository(repository, size), pixels, size)
+    if path.name == "model.safetensors" and path.with_name("config.json").is_file():
+        return _convert_module(*load_repository(str(path.parent), size), pixels, size)
 
     reader = load_checkpoint_reader()
     module, preprocessing, checkpoint = reader.read_model(path)
@@ -150,8 +152,12 @@ def _convert_module(
     """`pixels` and `size` override `preprocessing`."""
     if pixels == "bgr":
         raise InputError("A torch checkpoint or module takes RGB. --pixels cannot be bgr.")
-    preprocessing = replace(preprocessing, size=size or preprocessing.size, **(PIXELS[pixels] if pixels else {}))
-    backbone = Backbone.from_module(module, preprocessing.size, preprocessing.mean, preprocessing.std, device="cpu")
+    size = size or list(preprocessing.size)
+    if pixels:
+        preprocessing = Preprocessing(size, **PIXELS[pixels])
+    backbone = Backbone.from_module(
+        module, size, preprocessing.mean, preprocessing.std, device="cpu", bgr=preprocessing.bgr
+    )
     backbone.checkpoint = checkpoint
     return backbone
 

@@ -89,7 +89,8 @@ class _WithInsertionPoints(torch.nn.Module):
 def _to_list(outputs: Any) -> list[torch.Tensor]:
     """A Hugging Face model returns named tensors, of which one is the embedding."""
     if isinstance(outputs, Mapping) and "last_hidden_state" in outputs:
-        return [outputs["pooler_output"] if "pooler_output" in outputs else outputs["last_hidden_state"][:, 0]]
+        embeddings = [outputs[key] for key in ("image_embeds", "pooler_output") if key in outputs]
+        return embeddings[:1] or [outputs["last_hidden_state"][:, 0]]
     return [outputs] if isinstance(outputs, torch.Tensor) else list(outputs)
 
 
@@ -132,7 +133,8 @@ class TorchNetwork:
     def normalise_pixels(self, pixels: torch.Tensor) -> torch.Tensor:
         """Return the network's input for (images, 3, height, width) values from 0 to 255."""
         factor, offset = (torch.tensor(values, device=self.device) for values in self.preprocessing.compute_affine())
-        return pixels * factor + offset
+        normalised = pixels * factor + offset
+        return normalised.flip(1) if self.preprocessing.bgr else normalised
 
     def resize_images(self, images: Sequence[np.ndarray]) -> torch.Tensor:
         """Return (images, 3, height, width) values from 0 to 255, resized on the device with Pillow's filter."""
@@ -159,6 +161,14 @@ class TorchNetwork:
         with self._run_lock:
             results = _to_list(self.module(self._preprocess_batch(self._create_sample_batch())))
         return {f"output{index}": list(result.shape[1:]) for index, result in enumerate(results)}
+
+    def is_deterministic(self) -> bool:
+        """Return whether two runs on one image give the same outputs."""
+        with self._run_lock:
+            first, second = (
+                _to_list(self.module(self._preprocess_batch(self._create_sample_batch()))) for _ in range(2)
+            )
+        return all(torch.allclose(*pair, atol=1e-5, equal_nan=True) for pair in zip(first, second, strict=True))
 
     @cached_property
     def digest(self) -> str:

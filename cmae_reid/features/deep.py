@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import timm
 import torch
 from pydantic import PositiveInt
 
 from cmae_reid.arrays import compute_bin_centres
 from cmae_reid.backbones.network import BatchFunction, Preprocessing, get_first_line, pool_grid
+from cmae_reid.backbones.timm_models import create_timm_model
 from cmae_reid.backbones.torch_backend import TorchNetwork
 from cmae_reid.devices import resolve_device
 from cmae_reid.errors import InputError
@@ -92,9 +92,9 @@ class TimmStages(DeepDescriptor):
     ) -> None:
         self.grid, self.mirror = grid, mirror
         try:
-            fixed = getattr(timm.get_pretrained_cfg(model), "fixed_input_size", False)
-            sized: dict[str, Any] = {"img_size": tuple(size)} if fixed else {}
-            network = timm.create_model(model, not state, features_only=True, out_indices=tuple(stages), **sized)
+            network = create_timm_model(
+                model, size, pretrained=not state, features_only=True, out_indices=tuple(stages)
+            )
         except Exception as error:  # timm and the hub client raise many kinds.
             cause = get_first_line(error)
             raise InputError(f"Cannot load stages {list(stages)} of the timm model {model}: {cause}") from None
