@@ -88,7 +88,7 @@ def _fold_constant_pooling(model: ov.Model) -> None:
 
     OpenVINO does not fold it, and with several streams some compilations then give wrong values.
     """
-    variable_nodes = set()
+    variable_nodes: set[str] = set()
     for node in model.get_ordered_ops():
         sources = {value.get_node().get_name() for value in node.input_values()}
         if node.get_type_name() == "Parameter" or sources & variable_nodes:

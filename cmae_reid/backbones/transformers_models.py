@@ -43,7 +43,7 @@ def load_image_encoder(name: str, revision: str | None) -> Any:
 
 def build_image_encoder(config: dict[str, Any], weight_names: Collection[str]) -> Any:
     """Return the uninitialised encoder that `load_image_encoder` gave with `config` and `weight_names`."""
-    model_config = transformers.AutoConfig.for_model(**config)
+    model_config: Any = transformers.AutoConfig.for_model(**config)
     if "visual_projection.weight" in weight_names:
         return transformers.CLIPVisionModelWithProjection(model_config)
     module = transformers.AutoModel.from_config(model_config, trust_remote_code=False)
