@@ -95,13 +95,16 @@ MIN_CLEAR_LINK_SHARE, MIN_CLEAR_LINKS = 0.45, 15  # ...so this share, and so man
 GALLERY_QUANTILE_WEIGHTS = (20, 50, 300), (0.27, 0.45, 0.55)
 CONCENTRATION_POWER = 0.6  # It would be 1 if the noise that a track averages out never raised an impostor's score.
 MIN_COHORT = 100
-MIN_CONCLUSIVE_RATE = 0.5  # The expected true-match rate below which no match means "cannot tell".
+MIN_CONCLUSIVE_RATE = 0.5  # "no match" requires that the true-match rate's lower bound is at least this.
 MIN_DRIFT_SEARCHES, DRIFT_COSINE = 20, 0.15  # Unchanged cameras stayed under half of that.
 
-# The threshold that a model estimates without a gallery, for exported graphs.
-TAIL_PAIRS = 10  # A quantile of impostors' distances is trusted once it rests on so many pairs of people.
-TAIL_SPAN, TAIL_END = 30, 0.15  # The power law is fitted from there over this factor of rates, up to this rate.
-THRESHOLD_MARGIN = 1.25  # Thresholds aim this far below the rate, which then holds for the mean fit on 100 people.
+# The expected true-match rate.
+MAX_RATE_ERROR = 0.15  # A rate is stated only if its whole interval is this close to it.
+MAX_DISTINCT_AREA = 128 * 64  # Larger crops are one size class.
+MIN_MATCHED_PEOPLE = 30  # An enrolled person's rate is the mean over this many people with the most similar entries...
+FULL_COVERAGE = 0.9  # ...and over all others who have this share of those entries.
+MIN_COVERAGE = 0.7  # With a smaller share, that mean is only a lower bound.
+MAX_MEAN_SHIFT = 0.03  # Between codes of unknown size. On CUHK03, downscaling by 2 to 4 gives 0.05, and by 8, 0.36.
 
 # The bridge.
 BRIDGE_SIZES = 9  # Quantiles of the probes' areas.

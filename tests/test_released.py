@@ -10,6 +10,7 @@ import pytest
 from cmae_reid import CMAE, Gallery, Matcher
 from cmae_reid.data.samples import Sample
 from cmae_reid.features.extractor import Extractor
+from cmae_reid.model.training_filter import check_training_membership
 from cmae_reid.serialization.container import FORMAT_VERSION
 
 RELEASED = Path(__file__).parent / "released"
@@ -36,7 +37,6 @@ def test_released_gallery_and_model_give_recorded_results(version):
     hits = gallery.search(matcher.encode_probe(draw_waves(3)[::2, ::2]), 3)
     assert hits.pids[0].tolist() == expected["pids"]
     np.testing.assert_allclose(hits.distances[0], expected["distances"], atol=0.01)
-    assert matcher.threshold(0.5, 1) == pytest.approx(expected["threshold"])
     assert matcher.model.params_["dim"] == 4
     repeated = matcher.encode_gallery(draw_waves(int(hits.pids[0, 0])))
     assert gallery.search(repeated, 1).distances[0, 0] < 0.01
@@ -56,9 +56,6 @@ def test_released_backbone_model_gives_same_codes_before_and_after_saving(name, 
         assert matcher.encoders.model_id == expected["model_id"]
         np.testing.assert_allclose(matcher.encode_gallery(draw_waves(3))[0], expected["gallery"], atol=2e-3)
         np.testing.assert_allclose(matcher.encode_probe(draw_waves(3)[::8, ::8])[0], expected["probe"], atol=2e-3)
-        if "threshold" in expected:
-            assert matcher.threshold(0.05, 10) == pytest.approx(expected["threshold"])
-            assert matcher.true_match_rate(0.05, 10) == pytest.approx(expected["true_match_rate"])
 
 
 def test_released_stage_model_encodes_raw_features():
@@ -87,3 +84,19 @@ def test_released_site_model_gives_same_codes_and_transit_times():
     entries = [Sample("", camid="hall", time=delay) for delay in (30, 300)]
     bonuses = matcher.compute_transit_bonuses([Sample("", camid="door", time=0)], entries)
     np.testing.assert_allclose(bonuses[0], expected["bonuses"], atol=1e-4)
+
+
+def test_released_gallery_keeps_areas_and_true_matches():
+    gallery = Gallery.load(RELEASED / "format-5.gallery")
+    assert {entry.area for entry in gallery.entries()} == {128 * 48}
+    (matches,) = gallery.read_matcher().true_matches
+    assert (matches.probe_view, matches.entry_views) == ((None, 11), [(None, 13)])
+    assert np.nanmean(matches.distances) == pytest.approx(EXPECTED["format-5"]["true_distance"], abs=1e-3)
+
+
+def test_released_site_model_recognises_training_samples():
+    matcher = Matcher.load(RELEASED / "format-5-site.cmae")
+    features = np.sin(np.outer(np.arange(1, 81), np.sqrt(np.arange(2, 26))))
+    codes = matcher.encode_gallery(features, camid=np.arange(80) % 2)
+    is_member = check_training_membership(matcher.training_filter, codes)
+    assert is_member[:40].all() and is_member[40:].sum() <= 3

@@ -1,7 +1,6 @@
 """Writing a matcher's graphs, once they are known to give its codes."""
 
 import json
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,8 +21,6 @@ from cmae_reid.serialization.atomic_write import StrPath, check_output_path, sta
 
 DESCRIPTION_NAME = "model.json"
 DOMAINS: tuple[Domain, ...] = "probe", "gallery"
-FALSE_MATCH_RATE = 0.01
-GALLERY_SIZES = (10, 100, 1_000, 10_000, 100_000)
 CHECKED_SIZES = ((15, 7), (43, 21), (300, 110))
 TOLERANCE = 0.02  # As a share of the code's length. Rounding a few pixels the other way moves it by far less.
 
@@ -57,7 +54,7 @@ def _list_earlier_export(directory: Path) -> set[Path]:
     """Return the paths of the files that an earlier export wrote to `directory`, according to its model.json."""
     try:
         description = json.loads((directory / DESCRIPTION_NAME).read_bytes())
-        suffix = Path(description["gallery"]).suffix if "threshold_by_entries" in description else None
+        suffix = Path(description["gallery"]).suffix if {"model_id", "compare"} <= set(description) else None
     except OSError, ValueError, TypeError, KeyError:
         return set()
     if suffix is None:
@@ -122,10 +119,6 @@ def _verify_graph(matcher: Matcher, domain: Domain, path: Path) -> None:
 
 
 def _describe_export(matcher: Matcher) -> dict[str, Any]:
-    thresholds = {}
-    for entries in GALLERY_SIZES:
-        with suppress(InputError):  # The model has seen too few labelled people to vouch for this many.
-            thresholds[str(entries)] = matcher.threshold(FALSE_MATCH_RATE, entries)
     cameras: dict[str, Any] = {}
     if isinstance(matcher.encoders, SiteEncoders):
         cameras = {
@@ -139,6 +132,4 @@ def _describe_export(matcher: Matcher) -> dict[str, Any]:
         "dim": matcher.dim,
         "distance": "euclidean",
         "compare": "A probe code with gallery codes of the same model_id. Nearer is better. Do not normalise them.",
-        "false_match_rate": FALSE_MATCH_RATE,
-        "threshold_by_entries": thresholds,
     }

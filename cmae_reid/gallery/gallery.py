@@ -15,12 +15,20 @@ import numpy as np
 
 from cmae_reid.arrays import format_label, validate_matrix
 from cmae_reid.data.labels import fold_label, normalise_camera_name
-from cmae_reid.data.samples import Sample, compute_concentrations, compute_track_means, group_by_track
+from cmae_reid.data.samples import Sample, compute_track_means, group_by_track
 from cmae_reid.data.times import Time, to_timestamp
 from cmae_reid.errors import InputError
 from cmae_reid.gallery import kept_images
-from cmae_reid.gallery.labels import Spellings, broadcast_column, parse_keys, parse_labels
+from cmae_reid.gallery.labels import (
+    Spellings,
+    broadcast_column,
+    compute_track_areas,
+    parse_areas,
+    parse_keys,
+    parse_labels,
+)
 from cmae_reid.gallery.thresholds import ThresholdCalibrator, Thresholds
+from cmae_reid.model.true_matches import View
 from cmae_reid.serialization.atomic_write import StrPath
 from cmae_reid.serialization.container import SavedFile, pack_container
 from cmae_reid.stores.approximate_index import MIN_ENTRIES
@@ -47,7 +55,8 @@ class Hits:
     """Arrays of shape (probes, k), nearest first. There are fewer columns if the gallery cannot give k.
 
     Distances are Euclidean, not squared. The other arrays hold objects, with None for what is not known. With a
-    false-match rate, `thresholds` has a distance for each probe.
+    false-match rate, each probe also has a distance in `thresholds`, an expected rate or NaN in `true_match_rates`,
+    and "match", "no match" or "cannot tell" in `verdicts`.
     """
 
     keys: np.ndarray
@@ -57,6 +66,8 @@ class Hits:
     tracks: np.ndarray
     times: np.ndarray
     thresholds: np.ndarray | None = None
+    true_match_rates: np.ndarray | None = None
+    verdicts: np.ndarray | None = None
 
     @property
     def accepted(self) -> np.ndarray:
@@ -258,11 +269,12 @@ class Gallery:
         camids: object = None,
         tracks: object = None,
         times: Time | Iterable[Time | None] | None = None,
+        areas: object = None,
     ) -> None:
         """Add (entries, dim) codes, all of them or none.
 
-        Each of `pids`, `camids`, `tracks` and `times` is one value for all codes, or a sequence with one for each.
-        People, cameras and tracks are stored as strings.
+        Each of `pids`, `camids`, `tracks`, `times` and `areas` is one value for all codes, or a sequence with one for
+        each. People, cameras and tracks are stored as strings. An area is the number of pixels in the image.
         """
         rows, keys = self._validate_codes(codes, "codes"), parse_keys(keys)
         if len(keys) != len(rows):
@@ -271,7 +283,11 @@ class Gallery:
         for name, labels in (("pids", pids), ("camids", camids), ("tracks", tracks)):
             columns[name] = list(map(format_label, broadcast_column(labels, name, len(rows))))
         columns["times"] = list(map(to_timestamp, broadcast_column(times, "times", len(rows))))
-        entries = list(map(Entry, *columns.values(), [round(time.time(), 3)] * len(rows), strict=True))
+        added = round(time.time(), 3)
+        entries = [
+            Entry(*labels, added=added, area=area)
+            for *labels, area in zip(*columns.values(), parse_areas(areas, "areas", len(rows)), strict=True)
+        ]
         with self.store.lock_for_writing():
             duplicates = [key for key, count in Counter(keys).items() if count > 1]
             duplicates += [entry.key for entry in self.store.find_entries("key", keys)]
@@ -414,6 +430,8 @@ class Gallery:
         tracks: object = None,
         own_camid: object = None,
         false_match_rate: float | None = None,
+        probe_camid: object = None,
+        probe_areas: object = None,
     ) -> Hits:
         """The k nearest entries of each of the (probes, dim) codes.
 
@@ -424,28 +442,38 @@ class Gallery:
             tracks: One name for all probes, or one for each. There is a row for each track, in order of appearance.
             own_camid: The probes' camera, which is left out if the gallery has it.
             false_match_rate: The chance that an impostor's search has a hit in `Hits.accepted`.
+            probe_camid, probe_areas: The camera and the number of pixels of all probes or of each, which select the
+                evidence for "no match" and for the true-match rate. The default camera is `own_camid`.
         """
         if not isinstance(k, int | np.integer) or k < 1:
             raise InputError(f"k must be a whole number of at least 1, but is {k!r}.")
         with self.store.lock_for_searching():
             codes = self._validate_codes(probes, "probes")
-            concentrations = np.full(len(codes), getattr(probes, "concentration", 1.0))
+            own_cameras = parse_labels(own_camid)
+            if probe_camid is None and len(own_cameras) == 1:
+                probe_camid = own_cameras[0]
+            camids = broadcast_column(probe_camid, "probe_camid", len(codes), "probe")
+            areas = parse_areas(probe_areas, "probe_areas", len(codes))
             if tracks is not None:
                 groups = _group_by_track_name(tracks, len(codes))
-                codes, concentrations = compute_track_means(codes, groups), compute_concentrations(codes, groups)
+                codes, areas = compute_track_means(codes, groups), compute_track_areas(areas, groups)
+                camids = [camids[rows[0]] for rows in groups]
             search_filter = self._parse_filter(camid, exclude_camid, since, until)
-            search_filter = replace(search_filter, excluded=(*search_filter.excluded, *parse_labels(own_camid)))
+            search_filter = replace(search_filter, excluded=(*search_filter.excluded, *own_cameras))
             entries, distances = self.store.search_entries(codes, int(k), by_person, search_filter)
             thresholds = None
             if false_match_rate is not None:
-                options: dict[str, Any] = {
-                    "camid": camid,
-                    "exclude_camid": exclude_camid,
-                    "since": since,
-                    "until": until,
-                }
-                other_cameras = own_camid is not None
-                thresholds = self.compute_thresholds(codes, false_match_rate, concentrations, other_cameras, **options)
+                thresholds = self.compute_thresholds(
+                    codes,
+                    false_match_rate,
+                    probe_camid=camids,
+                    probe_areas=areas,
+                    other_cameras=bool(own_cameras),
+                    camid=camid,
+                    exclude_camid=exclude_camid,
+                    since=since,
+                    until=until,
+                )
             if (
                 by_person
                 and entries
@@ -453,45 +481,55 @@ class Gallery:
             ):
                 raise InputError("--by-person needs labelled entries, and this gallery has none. Omit the option.")
         fields = np.array([entry[:5] for entry in entries], object).reshape(*distances.shape, 5)
-        keys, pids, camids, track_names, times = np.moveaxis(fields, 2, 0)
-        return Hits(keys, distances, pids, camids, track_names, times, thresholds.distances if thresholds else None)
+        keys, pids, entry_camids, track_names, times = np.moveaxis(fields, 2, 0)
+        hits = Hits(keys, distances, pids, entry_camids, track_names, times)
+        if thresholds is None:
+            return hits
+        verdicts = thresholds.compute_verdicts(distances.min(axis=1, initial=np.inf))
+        return replace(
+            hits, thresholds=thresholds.distances, true_match_rates=thresholds.true_match_rates, verdicts=verdicts
+        )
 
     def compute_thresholds(
         self,
         probes: Any,
         false_match_rate: float,
-        concentrations: np.ndarray | None = None,
-        other_cameras: bool = False,
         *,
+        probe_camid: object = None,
+        probe_areas: object = None,
+        other_cameras: bool = False,
         camid: object = None,
         exclude_camid: object = None,
         since: Any = None,
         until: Any = None,
         matcher: Matcher | None = None,
     ) -> Thresholds:
-        """Return the distance threshold of each of the (probes, dim) codes, under the filters of `search`.
+        """Return the threshold and the expected true-match rate of each of the (probes, dim) codes.
 
         Args:
-            concentrations: For tracks, the length of each mean over that of its crops. `encode_track` records it.
+            probe_camid, probe_areas, camid, exclude_camid, since, until: As in `search`.
             other_cameras: Whether each search leaves out its probe's own camera.
             matcher: The gallery's model, if it has been read already.
         """
         with self.store.lock_for_searching():
             codes = self._validate_codes(probes, "probes")
-            if concentrations is None:
-                concentrations = np.full(len(codes), getattr(probes, "concentration", 1.0))
+            camids = map(format_label, broadcast_column(probe_camid, "probe_camid", len(codes), "probe"))
+            areas = parse_areas(probe_areas, "probe_areas", len(codes))
+            views = list(map(View.from_image, camids, areas, strict=True))
             search_filter = self._parse_filter(camid, exclude_camid, since, until)
             calibrator = self._get_calibrator(matcher)
-            return calibrator.compute_thresholds(codes, concentrations, false_match_rate, search_filter, other_cameras)
+            return calibrator.compute_thresholds(codes, views, false_match_rate, search_filter, other_cameras)
 
     def _get_calibrator(self, matcher: Matcher | None = None) -> ThresholdCalibrator:
-        def get_matcher() -> Matcher | None:
-            return matcher or (self.read_matcher("cpu") if self.has_model else None)
-
-        calibrator = self._calibrator
-        if calibrator is None or calibrator.revision != self.store.revision:
-            calibrator = self._calibrator = ThresholdCalibrator(self.store, get_matcher, calibrator)
-        return calibrator
+        earlier = self._calibrator
+        if earlier and earlier.revision == self.store.revision:
+            return earlier
+        if matcher is None and self.has_model:
+            matcher = earlier.matcher if earlier else None
+            if matcher is None or matcher.encoders.model_id != self.model_id:
+                matcher = self.read_matcher("cpu")
+        self._calibrator = ThresholdCalibrator(self.store, matcher, earlier)
+        return self._calibrator
 
     def save_threshold_calibration(self) -> None:
         """Keep a large gallery's calibration in it, so that a new process need not repeat the impostors' searches."""

@@ -32,8 +32,6 @@ class ImpostorSearches:
         people: (searches,) an index for each person.
         is_own: (searches, sampled entries): whether the entry shows the search's own person.
         impostor_distances: (searches,) to the nearest entry of another person.
-        true_distances: (searches,) to the nearest entry of the same named person from another track or camera. It is
-            infinite if that was not among the hits, and NaN if there is none.
         uses_links: Whether linking said which unnamed entries show one person.
     """
 
@@ -41,13 +39,7 @@ class ImpostorSearches:
     people: np.ndarray
     is_own: np.ndarray
     impostor_distances: np.ndarray
-    true_distances: np.ndarray
     uses_links: bool
-
-
-def _is_other_sighting(entry: Entry, other: Entry) -> bool:
-    """Two images of a person with no track or camera to tell them apart may be consecutive frames."""
-    return (entry.camid, entry.track) != (other.camid, other.track)
 
 
 def run_impostor_searches(
@@ -86,7 +78,7 @@ def run_impostor_searches(
             own_filter = replace(search_filter, excluded=(*search_filter.excluded, probe.camid))
         rows_by_filter[own_filter].append(row)
 
-    impostor_distances, true_distances = np.full(len(probes), np.inf), np.full(len(probes), np.nan)
+    impostor_distances = np.full(len(probes), np.inf)
     for own_filter, rows in rows_by_filter.items():
         own_filter = own_filter if store.has_entries(own_filter) else search_filter
         for depth in DEPTHS:
@@ -98,7 +90,6 @@ def run_impostor_searches(
                     impostor = hits[-1][1]  # It bounds the distance, and errs on the strict side.
                     unresolved_rows.append(row)
                 impostor_distances[row] = np.inf if impostor is None else impostor
-                true_distances[row] = _find_true_distance(probes[row], hits, sightings, own_filter)
             if not (rows := unresolved_rows):
                 break
 
@@ -108,7 +99,7 @@ def run_impostor_searches(
         for group in (probes, sample)
     )
     is_own = probe_people[:, None] == entry_people
-    return ImpostorSearches(probe_codes, probe_people, is_own, impostor_distances, true_distances, bool(linked_people))
+    return ImpostorSearches(probe_codes, probe_people, is_own, impostor_distances, bool(linked_people))
 
 
 def _search_entries(store: Store, codes: np.ndarray, depth: int, search_filter: SearchFilter) -> list[Hits]:
@@ -118,13 +109,6 @@ def _search_entries(store: Store, codes: np.ndarray, depth: int, search_filter: 
         list(zip(entries[index * count : (index + 1) * count], row, strict=True))
         for index, row in enumerate(distances.tolist())
     ]
-
-
-def _find_true_distance(probe: Entry, hits: Hits, sightings: Sightings, search_filter: SearchFilter) -> float:
-    first_entries = (entries[0] for entries in sightings.get(probe.pid, {}).values())
-    if not any(_is_other_sighting(probe, entry) and search_filter.accepts_entry(entry) for entry in first_entries):
-        return np.nan
-    return next((distance for hit, distance in hits if hit.pid == probe.pid and _is_other_sighting(probe, hit)), np.inf)
 
 
 def _average_tracks(store: Store, entries: Sequence[Entry], sightings: Sightings) -> tuple[list[Entry], np.ndarray]:

@@ -12,10 +12,10 @@ import numpy as np
 
 from cmae_reid.arrays import iterate_chunks
 from cmae_reid.data.feature_files import is_row_key
-from cmae_reid.data.images import SUFFIXES, read_crop
+from cmae_reid.data.images import SUFFIXES, read_crop, read_image_area
 from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.sources import find_numbered_person, read_source
-from cmae_reid.errors import InputError
+from cmae_reid.errors import ImageError, InputError
 from cmae_reid.gallery.gallery import Gallery
 from cmae_reid.gallery.kept_images import find_image_path, get_kept_image_directory, has_kept_image
 from cmae_reid.gallery.maintenance import is_file_missing
@@ -65,17 +65,19 @@ def _read_stamp(path: str) -> str:
 
 
 def _create_entry(sample: Sample, features: np.ndarray | None, known: Entry | None, added: float) -> Entry:
-    """A file is hashed only if its size or date is news. One that cannot be read gets no digest."""
-    stamp = digest = None
+    """A file is hashed only if its size or date has changed. One that cannot be read gets no digest."""
+    stamp = digest = area = None
     if features is not None:
         digest = hash_bytes(features.tobytes())
     else:
         try:
             stamp = _read_stamp(sample.key)
-            digest = known.digest if known and known.stamp == stamp else hash_file(sample.key)
-        except OSError:
+            unchanged = known if known and known.stamp == stamp else None
+            digest = unchanged.digest if unchanged else hash_file(sample.key)
+            area = unchanged.area if unchanged and unchanged.area else read_image_area(Path(sample.key))
+        except OSError, ImageError:
             pass  # Decoding it will give the reason.
-    return Entry(sample.key, sample.pid, sample.camid, sample.track, sample.time, added, stamp, digest)
+    return Entry(sample.key, sample.pid, sample.camid, sample.track, sample.time, added, stamp, digest, area=area)
 
 
 def _check_same_subject(earlier: Entry, entry: Entry) -> None:
@@ -216,7 +218,7 @@ class Indexer:
             self.result.added += 1
         elif earlier.key != entry.key:
             self.result.moved += 1
-        elif earlier._replace(stamp=entry.stamp, source=entry.source) == entry:
+        elif earlier._replace(stamp=entry.stamp, source=entry.source, area=entry.area) == entry:
             self.result.unchanged += 1
         else:
             self.result.changed += 1

@@ -1,8 +1,11 @@
 """Parsing the labels that callers give to a gallery, and mapping a variant spelling to the stored one."""
 
+import math
 import os
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from numbers import Real
+from statistics import median_low
 from typing import Any
 
 from cmae_reid.arrays import format_label
@@ -42,6 +45,21 @@ def broadcast_column(values: Any, name: str, row_count: int, row_name: str = "co
     if len(column) != row_count:
         raise InputError(f"{name} has {len(column)} values for {row_count} {row_name}s. Give one, or one for each.")
     return column
+
+
+def parse_areas(areas: Any, name: str, row_count: int) -> list[int | None]:
+    """Return each row's number of pixels, or None where it is unknown."""
+    column = broadcast_column(areas, name, row_count)
+    for area in column:
+        if area is not None and not (isinstance(area, Real) and 1 <= float(area) < math.inf):
+            raise InputError(f"{name} must hold each image's number of pixels, but has {area!r}.")
+    return [None if area is None else round(area) for area in column]
+
+
+def compute_track_areas(areas: Sequence[int | None], groups: Iterable[Sequence[int]]) -> list[int | None]:
+    """Return the median area of each group of rows, or None if any of its areas is unknown."""
+    known_areas = [([area for row in rows if (area := areas[row])], len(rows)) for rows in groups]
+    return [median_low(known) if len(known) == row_count else None for known, row_count in known_areas]
 
 
 def clean_label(text: str) -> str | None:

@@ -4,17 +4,17 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cmae_reid import tuning
-from cmae_reid.arrays import l2_normalise
-from cmae_reid.data.samples import Sample, compute_concentrations, compute_track_means
+from cmae_reid.data.samples import Sample, compute_track_means
 from cmae_reid.data.times import Time, format_time
 from cmae_reid.errors import InputError
 from cmae_reid.gallery.gallery import Gallery
+from cmae_reid.gallery.labels import compute_track_areas
+from cmae_reid.gallery.match_rates import compute_mean_cosine
 from cmae_reid.model.matcher import Matcher
 
 TRANSIT_SHORTLIST = 1000  # Transit times reorder this many of the nearest entries.
@@ -66,8 +66,12 @@ def execute_search(
     samples: Sequence[Sample],
     groups: Sequence[list[int]],
     request: SearchRequest,
+    areas: Sequence[int | None] | None = None,
 ) -> list[dict[str, Any]]:
-    """Return the answer for each group of rows of the samples' (samples, dim) codes: one image, or a track."""
+    """Return the answer for each group of rows of the samples' (samples, dim) codes: one image, or a track.
+
+    `areas` has each sample's number of pixels, where it is known.
+    """
     check_request(matcher, samples, request)
     means = compute_track_means(codes, groups)
     probes = [_summarise_track([samples[row] for row in rows]) for rows in groups]
@@ -76,9 +80,11 @@ def execute_search(
         hits = _find_hits(gallery, matcher, means, probes, request)
         if request.false_match_rate is None:
             return [{"matches": [_format_hit(hit, None) for hit in own]} for own in hits]
-        compute_thresholds = partial(
-            gallery.compute_thresholds,
-            false_match_rate=request.false_match_rate,
+        thresholds = gallery.compute_thresholds(
+            means,
+            request.false_match_rate,
+            probe_camid=[probe.camid for probe in probes],
+            probe_areas=None if areas is None else compute_track_areas(areas, groups),
             other_cameras=request.other_cameras,
             camid=request.camera,
             exclude_camid=request.exclude_camera,
@@ -86,34 +92,25 @@ def execute_search(
             until=request.until,
             matcher=matcher,
         )
-        thresholds = compute_thresholds(means, concentrations=compute_concentrations(codes, groups))
-        if matcher.is_site_model:  # Its probes are like its gallery, whose own true matches tell.
-            rates = [None if math.isnan(rate) else rate for rate in thresholds.true_match_rates.tolist()]
-        else:
-            rates = _estimate_held_out_rates(matcher, compute_thresholds(codes).distances, groups)
-    answers = []
-    for own, threshold, rate in zip(hits, thresholds.distances.tolist(), rates, strict=True):
-        verdict = "no match" if rate is not None and rate >= tuning.MIN_CONCLUSIVE_RATE else "cannot tell"
+    nearest_distances = np.array([min((hit.distance for hit in own), default=np.inf) for own in hits])
+    verdicts, answers = thresholds.compute_verdicts(nearest_distances), []
+    for row, own in enumerate(hits):
+        threshold, rate = float(thresholds.distances[row]), float(thresholds.true_match_rates[row])
         answer = {
             "threshold": threshold,
-            "true_match_rate": rate,
-            "verdict": "match" if any(hit.distance < threshold for hit in own) else verdict,
+            "true_match_rate": None if math.isnan(rate) else rate,
+            "verdict": str(verdicts[row]),
             "matches": [_format_hit(hit, threshold) for hit in own],
         }
         answers.append(drop_none_values(answer))
     return answers
 
 
-def _estimate_held_out_rates(
-    matcher: Matcher, crop_thresholds: np.ndarray, groups: Sequence[list[int]]
-) -> list[float | None]:
-    """Return the share of the fit's held-out true matches under each search's threshold, or None without labels.
-
-    Those are single crops, so a track gets the estimate of its crops.
-    """
-    if matcher.calibration is None:
-        return [None] * len(groups)
-    return [matcher.calibration.estimate_true_match_rate(np.median(crop_thresholds[rows])) for rows in groups]
+def retract_estimate(answer: dict[str, Any]) -> None:
+    """Remove what depends on the true-match evidence from an answer, once its probe is known to have drifted."""
+    answer.pop("true_match_rate", None)
+    if answer["verdict"] == "no match":
+        answer["verdict"] = "cannot tell"
 
 
 def _summarise_track(samples: Sequence[Sample]) -> Sample:
@@ -193,7 +190,7 @@ def describe_drift(matcher: Matcher, codes: np.ndarray) -> str | None:
     """
     if len(codes) < tuning.MIN_DRIFT_SEARCHES or not len(matcher.probe_codes):
         return None
-    actual, expected = _compute_mean_cosine(codes), _compute_mean_cosine(matcher.probe_codes)
+    actual, expected = compute_mean_cosine(codes), compute_mean_cosine(matcher.probe_codes)
     if actual < expected + tuning.DRIFT_COSINE:
         return None
     return (
@@ -201,8 +198,3 @@ def describe_drift(matcher: Matcher, codes: np.ndarray) -> str | None:
         f"{expected:.2f}. Unless they show only a few people, the camera has changed and the threshold may not hold. "
         "Fit the model again."
     )
-
-
-def _compute_mean_cosine(codes: np.ndarray) -> float:
-    total, count = l2_normalise(codes).sum(axis=0), len(codes)
-    return float((total @ total - count) / max(count * (count - 1), 1))

@@ -8,8 +8,10 @@ of anonymous probe codes searches too, and the threshold lies between the two qu
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,7 +20,9 @@ from cmae_reid import tuning
 from cmae_reid.arrays import iterate_chunks
 from cmae_reid.errors import InputError
 from cmae_reid.gallery.impostors import ImpostorSearches, run_impostor_searches
+from cmae_reid.gallery.match_rates import MatchRateEstimator, RateInterval, has_evidence_source
 from cmae_reid.gallery.score_normaliser import ScoreNormaliser
+from cmae_reid.model.true_matches import View
 from cmae_reid.stores.approximate_index import MIN_ENTRIES
 from cmae_reid.stores.entries import SearchFilter, compute_tags
 from cmae_reid.stores.store import Store
@@ -28,7 +32,8 @@ if TYPE_CHECKING:
 
 SAMPLE_SIZE, SEARCH_COUNT = 4096, 1024  # Scores are normalised on the sample, and its first entries search.
 MAX_TRACK_CONCENTRATION = 0.999
-MAX_CACHED_CALIBRATIONS = 32
+MIN_CROP_LENGTH_QUANTILE = 0.05  # Where crops' codes vary in length, a probe below this quantile counts as a track.
+MAX_CACHED_CALIBRATIONS, MAX_CACHED_INTERVALS = 32, 1024
 # A large gallery keeps its calibration while its size, and a sample of its keys, have changed by less than this.
 MAX_CHANGED_SHARE = 0.05
 SKETCH_SIZE, SKETCH_MODULUS = 200, 1 << 16  # The sketch keeps too few bits of a key's hash to tell whose it is.
@@ -41,14 +46,12 @@ class GalleryCalibration:
     Attributes:
         impostor_scores: Each calibration search's best score among other people, in descending order.
         weights: Their shares, which are equal for each person and sum to 1.
-        true_scores: The best score of the search's own person on another track, for the searches that have one.
         cohort_scores: The best score of each of the model's stand-ins for far probes. It may be empty.
         margin: The share of the rate that is aimed at.
     """
 
     impostor_scores: np.ndarray
     weights: np.ndarray
-    true_scores: np.ndarray
     cohort_scores: np.ndarray
     person_count: int
     margin: float
@@ -59,20 +62,11 @@ class GalleryCalibration:
     ) -> GalleryCalibration:
         offsets, scales = normaliser.compute_affine(searches.codes, searches.is_own)
         impostor_scores = (offsets - searches.impostor_distances**2) / scales
-        offsets, scales = normaliser.compute_affine(searches.codes)
-        true_scores = (offsets - searches.true_distances**2) / scales
         _, people, counts = np.unique(searches.people, return_inverse=True, return_counts=True)
         margin = tuning.LINKED_RATE_SHARE if searches.uses_links else tuning.NAMED_RATE_SHARE
         order = np.argsort(-impostor_scores)
         weights = 1 / (counts[people] * len(counts))
-        return cls(
-            impostor_scores[order],
-            weights[order],
-            true_scores[~np.isnan(true_scores)],
-            cohort_scores,
-            len(counts),
-            margin,
-        )
+        return cls(impostor_scores[order], weights[order], cohort_scores, len(counts), margin)
 
     def compute_score_thresholds(self, false_match_rate: float, concentrations: np.ndarray) -> np.ndarray:
         """Return the score that each probe must exceed, given the length of its mean over that of its crops."""
@@ -98,31 +92,34 @@ class GalleryCalibration:
         # A search that met no other person says nothing about impostors, so no entry is accepted on its evidence.
         return score if math.isfinite(score) else math.inf
 
-    def estimate_true_match_rates(self, thresholds: np.ndarray) -> np.ndarray:
-        """Return the share of the true matches above each threshold, or NaN if there are too few to tell."""
-        if len(self.true_scores) < tuning.MIN_PEOPLE:
-            return np.full(len(thresholds), np.nan)
-        return 1 - np.searchsorted(np.sort(self.true_scores), thresholds, side="right") / len(self.true_scores)
-
     def to_json(self) -> list[Any]:
-        arrays = self.impostor_scores, self.weights, self.true_scores, self.cohort_scores
+        arrays = self.impostor_scores, self.weights, self.cohort_scores
         return [*(array.astype(float).clip(-1e6).round(6).tolist() for array in arrays), self.person_count, self.margin]
 
     @classmethod
     def from_json(cls, values: list[Any]) -> GalleryCalibration:
-        impostor_scores, weights, true_scores, cohort_scores = map(np.array, values[:4])
-        return cls(impostor_scores, weights, true_scores, cohort_scores, *values[4:])
+        impostor_scores, weights, *_, cohort_scores, person_count, margin = values  # Format 4 has one more array.
+        return cls(np.array(impostor_scores), np.array(weights), np.array(cohort_scores), person_count, margin)
 
 
 @dataclass(frozen=True)
 class Thresholds:
-    """For each probe: the distance below which an entry is accepted, and the expected true-match rate or NaN.
+    """One value for each probe.
 
-    That rate holds for probes that are like the gallery's own images.
+    Attributes:
+        distances: The distance below which an entry is accepted.
+        true_match_rates: The expected share of true matches under it, or NaN if that is not known within 15 points.
+        is_conclusive: Whether at least half of the true matches are known to be under it.
     """
 
     distances: np.ndarray
     true_match_rates: np.ndarray
+    is_conclusive: np.ndarray
+
+    def compute_verdicts(self, nearest_distances: np.ndarray) -> np.ndarray:
+        """Return "match", "no match" or "cannot tell" for each probe, from the distance of its nearest hit."""
+        rejections = np.where(self.is_conclusive, "no match", "cannot tell")
+        return np.where(nearest_distances < self.distances, "match", rejections)
 
 
 def check_false_match_rate(rate: float) -> None:
@@ -133,15 +130,14 @@ def check_false_match_rate(rate: float) -> None:
 class ThresholdCalibrator:
     """The calibrations of one state of a store. Call it while the store is locked."""
 
-    def __init__(
-        self, store: Store, get_matcher: Callable[[], Matcher | None], earlier: ThresholdCalibrator | None = None
-    ) -> None:
-        self._store, self._get_matcher, self.revision = store, get_matcher, store.revision
+    def __init__(self, store: Store, matcher: Matcher | None, earlier: ThresholdCalibrator | None = None) -> None:
+        self._store, self.matcher, self.revision = store, matcher, store.revision
         self._entries, self._codes = store.sample_entries(SAMPLE_SIZE)
         self._normaliser = ScoreNormaliser(self._entries, self._codes)
         keys = (entry.key for entry in self._entries[:SKETCH_SIZE])
         self._fingerprint = {"entries": len(store), "sketch": (compute_tags("key", keys) % SKETCH_MODULUS).tolist()}
         self._calibrations: dict[tuple[bool, SearchFilter, bool], GalleryCalibration] = {}
+        self._rate_intervals: dict[tuple[View, bool, float, SearchFilter, bool], RateInterval] = {}
         if earlier and self._is_similar(earlier._fingerprint):
             self._fingerprint, self._calibrations = earlier._fingerprint, earlier._calibrations
 
@@ -172,46 +168,99 @@ class ThresholdCalibrator:
                 self._store.settings["track_scores" if is_track else "crop_scores"]
             )
         else:
-            matcher = self._get_matcher()
-            hub_columns = matcher.encoders.hub_columns if matcher else []
+            hub_columns = self.matcher.encoders.hub_columns if self.matcher else []
             searches = run_impostor_searches(self._store, self._entries, self._codes, SEARCH_COUNT, hub_columns, *key)
-            cohort_scores = self._score_cohort(matcher, search_filter)
+            cohort_scores = self._score_cohort(search_filter)
             calibration = GalleryCalibration.from_searches(searches, self._normaliser, cohort_scores)
         if len(self._calibrations) >= MAX_CACHED_CALIBRATIONS:
             self._calibrations = {}
         self._calibrations[key] = calibration
         return calibration
 
-    def _score_cohort(self, matcher: Matcher | None, search_filter: SearchFilter) -> np.ndarray:
+    def _score_cohort(self, search_filter: SearchFilter) -> np.ndarray:
         """Return no scores if the entries can stand for the probes: those of a site, or of several cameras."""
-        camera_count = len({entry.camid for entry in self._entries})
+        matcher, camera_count = self.matcher, len({entry.camid for entry in self._entries})
         if matcher is None or matcher.is_site_model or camera_count > 1 or len(matcher.probe_codes) < tuning.MIN_COHORT:
             return np.empty(0)
         distances = self._store.search_entries(np.array(matcher.probe_codes), 1, False, search_filter)[1]
         offsets, scales = self._normaliser.compute_affine(matcher.probe_codes)
         return ((offsets[:, None] - distances**2) / scales[:, None]).ravel()
 
-    def compute_thresholds(
+    def _estimate_concentrations(self, probes: np.ndarray) -> np.ndarray:
+        """Return each probe's length over that of a typical crop's code, or 1 if it is as long as a crop's can be.
+
+        The mean of a track is shorter than its crops' codes, so the code alone identifies it. Values that are 0 in the
+        probe, as a hub penalty is, do not count towards a crop's length.
+        """
+        crop_codes = self._codes[:SEARCH_COUNT]
+        if self.matcher and not self.matcher.encodes_entries_as_probes and len(self.matcher.probe_codes):
+            crop_codes = self.matcher.probe_codes
+        concentrations = np.ones(len(probes))
+        for part in iterate_chunks(len(probes), len(crop_codes)):
+            crop_lengths = np.sqrt((probes[part] != 0) @ np.square(crop_codes).T)
+            shortest, typical = np.quantile(crop_lengths, [MIN_CROP_LENGTH_QUANTILE, 0.5], axis=1).clip(1e-30)
+            lengths = np.linalg.norm(probes[part], axis=1)
+            concentrations[part] = np.where(lengths < MAX_TRACK_CONCENTRATION * shortest, lengths / typical, 1)
+        return concentrations.clip(1e-6)
+
+    def _compute_distances(
         self,
         probes: np.ndarray,
         concentrations: np.ndarray,
         rate: float,
         search_filter: SearchFilter,
         other_cameras: bool,
-    ) -> Thresholds:
-        """Return the thresholds of (probes, dim) codes. A concentration under 1 marks the mean of a track."""
-        check_false_match_rate(rate)
-        if not self._entries:
-            raise InputError("The gallery is empty, so it has no threshold.")
-        scores, true_match_rates = np.empty((2, len(probes)))
-        are_tracks = concentrations < MAX_TRACK_CONCENTRATION
+    ) -> np.ndarray:
+        scores, are_tracks = np.empty(len(probes)), concentrations < 1
         for is_track in set(are_tracks.tolist()) or {False}:
-            calibration = self._get_calibration(is_track, search_filter, other_cameras)
-            rows = are_tracks == is_track
+            calibration, rows = self._get_calibration(is_track, search_filter, other_cameras), are_tracks == is_track
             scores[rows] = calibration.compute_score_thresholds(rate, concentrations[rows])
-            true_match_rates[rows] = calibration.estimate_true_match_rates(scores[rows])
         distances = np.empty(len(probes))
         for part in iterate_chunks(len(probes), len(self._entries)):
             offsets, scales = self._normaliser.compute_affine(probes[part])
             distances[part] = np.sqrt((offsets - scales * scores[part]).clip(0))
-        return Thresholds(distances, true_match_rates)
+        return distances
+
+    @cached_property
+    def _rate_estimator(self) -> MatchRateEstimator:
+        return MatchRateEstimator(self._store, self._entries, self.matcher)
+
+    def _get_rate_interval(
+        self, view: View, is_track: bool, rate: float, search_filter: SearchFilter, other_cameras: bool
+    ) -> RateInterval:
+        def compute_distances(codes: np.ndarray) -> np.ndarray:
+            concentrations = self._estimate_concentrations(codes)
+            return self._compute_distances(codes, concentrations, rate, search_filter, other_cameras)
+
+        key = view, is_track, rate, search_filter, other_cameras
+        if key not in self._rate_intervals:
+            if len(self._rate_intervals) >= MAX_CACHED_INTERVALS:
+                self._rate_intervals.clear()
+            own_cameras = (view.camera,) if other_cameras and view.camera is not None else ()
+            own_filter = replace(search_filter, excluded=search_filter.excluded + own_cameras)
+            self._rate_intervals[key] = self._rate_estimator.estimate_rate(
+                view, is_track, own_filter, compute_distances
+            )
+        return self._rate_intervals[key]
+
+    def compute_thresholds(
+        self, probes: np.ndarray, views: Sequence[View], rate: float, search_filter: SearchFilter, other_cameras: bool
+    ) -> Thresholds:
+        """Return the thresholds of (probes, dim) codes, each of which is a crop's or the mean of a track."""
+        check_false_match_rate(rate)
+        if not self._entries:
+            raise InputError("The gallery is empty, so it has no threshold.")
+        concentrations = self._estimate_concentrations(probes)
+        distances = self._compute_distances(probes, concentrations, rate, search_filter, other_cameras)
+
+        rows_by_view = defaultdict(list)
+        for row, view in enumerate(views):
+            if has_evidence_source(view, self.matcher):
+                rows_by_view[view].append(row)
+        true_match_rates, is_conclusive = np.full(len(probes), np.nan), np.zeros(len(probes), bool)
+        for view, rows in rows_by_view.items():
+            for row in rows if self._rate_estimator.are_probes_comparable(probes[rows], view) else ():
+                interval = self._get_rate_interval(view, concentrations[row] < 1, rate, search_filter, other_cameras)
+                true_match_rates[row] = interval.stated_rate
+                is_conclusive[row] = interval.lower >= tuning.MIN_CONCLUSIVE_RATE
+        return Thresholds(distances, true_match_rates, is_conclusive)

@@ -1,20 +1,19 @@
-"""The threshold and the accuracy estimate, from the codes of training people who were held out in turn."""
+"""True-match distances and the accuracy estimate, from the codes of training people who were held out in turn."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from sklearn.metrics.pairwise import euclidean_distances
 
 from cmae_reid import tuning
-from cmae_reid.arrays import l2_normalise
-from cmae_reid.estimator.cross_validation import FoldEmbeddings, is_labelled
+from cmae_reid.arrays import UNLABELLED, l2_normalise
+from cmae_reid.estimator.cross_validation import FoldEmbeddings
 from cmae_reid.estimator.linalg import Rows
 from cmae_reid.estimator.selection import score_subset
 from cmae_reid.estimator.training_set import TrainingSet
 from cmae_reid.metrics import summarise_metrics
-from cmae_reid.model.calibration import Calibration
-from cmae_reid.model.pseudo_labels import find_likely_matches
+from cmae_reid.model.true_matches import TrueMatches, View
 
 
 def can_calibrate(training: TrainingSet) -> bool:
@@ -23,32 +22,32 @@ def can_calibrate(training: TrainingSet) -> bool:
     return min(len(np.unique(domain.groups)) for domain in domains) >= tuning.MIN_PEOPLE
 
 
-def calibrate_threshold(training: TrainingSet, folds: Sequence[FoldEmbeddings], true_labels: bool) -> Calibration:
-    """Without labels, every pair but the likely matches is taken for impostors. Any others make it stricter.
+def collect_true_matches(
+    training: TrainingSet, folds: Sequence[FoldEmbeddings], gallery_views: Sequence[View], probe_views: Sequence[View]
+) -> list[TrueMatches]:
+    """Return each held-out probe's distances to its own person's gallery rows, grouped by the probe's view.
 
-    Only `true_labels` can tell how many true matches a threshold lets through: pseudo-labels are the easy ones.
+    The labels must be true ones: pseudo-labels select the easy matches.
     """
-    impostors, nearest_true, independent_pairs, possible_matches = [], [], 0, 0
+    people: dict[tuple[View, bool], list[int]] = defaultdict(list)
+    searches: dict[tuple[View, bool], list[dict[View, list[float]]]] = defaultdict(list)
     for held_out in folds:
-        rows = held_out.fold.unseen
-        probes, gallery = training.probe_labels[rows.probe], training.gallery_labels[rows.gallery]
-        if not len(probes) or not len(gallery):
-            continue
-        distances = euclidean_distances(held_out.unseen_probes, held_out.unseen_gallery)
-        if is_labelled(training):
-            same = probes.pids[:, None] == gallery.pids
-        else:
-            same = find_likely_matches(distances**2, probes.groups, gallery.groups)[
-                np.ix_(probes.groups, gallery.groups)
-            ]
-        impostors.append(distances[~same])
-        nearest_true.append(distances.min(axis=1, where=same, initial=np.inf)[same.any(axis=1)])
-        queries, enrolled = probes.groups.max() + 1, gallery.groups.max() + 1
-        independent_pairs += queries * enrolled
-        possible_matches += min(queries, enrolled)
-    if true_labels:
-        return Calibration.from_distances(np.concatenate(impostors), independent_pairs, np.concatenate(nearest_true))
-    return Calibration.from_distances(np.concatenate(impostors), independent_pairs, doubtful=possible_matches)
+        rows = held_out.fold.test
+        gallery_pids = training.gallery_labels.pids[rows.gallery]
+        for position, probe_row in enumerate(rows.probe):
+            pid, distances = training.probe_labels.pids[probe_row], defaultdict(list)
+            for index in np.flatnonzero((gallery_pids == pid) & (pid != UNLABELLED)):
+                distance = float(np.linalg.norm(held_out.gallery[index] - held_out.probes[position]))
+                distances[gallery_views[rows.gallery[index]]].append(distance)
+            if distances:
+                group = probe_views[probe_row], position >= len(held_out.fold.unseen.probe)
+                people[group].append(pid)
+                searches[group].append(distances)
+    return [
+        TrueMatches.from_searches(group[0], people[group], searches[group], is_returning=group[1])
+        for group in searches
+        if len(set(people[group])) >= tuning.MIN_PEOPLE
+    ]
 
 
 @dataclass(frozen=True)

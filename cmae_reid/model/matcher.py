@@ -17,7 +17,6 @@ from cmae_reid.data.samples import (
     CameraFunction,
     CameraImage,
     Sample,
-    compute_concentrations,
     compute_track_means,
     map_images,
 )
@@ -28,8 +27,8 @@ from cmae_reid.estimator.encoders import PlainEncoders, attach_model_id, check_r
 from cmae_reid.estimator.hubness import remix_codes
 from cmae_reid.estimator.site_encoders import SiteEncoders
 from cmae_reid.features.extractor import Extractor
-from cmae_reid.model.calibration import Calibration, CountedCalibration, load_calibration
 from cmae_reid.model.transit_times import TransitTimes
+from cmae_reid.model.true_matches import TrueMatches
 from cmae_reid.parallel import map_batches
 from cmae_reid.serialization.atomic_write import StrPath
 from cmae_reid.serialization.container import SavedFile
@@ -74,23 +73,25 @@ class Matcher:
         encoders: Map features to codes.
         extractor: None if the model was fitted on precomputed features. It then takes those in place of images.
         bridge: How a gallery image is downscaled, for encoders that blend.
-        calibration: Gives thresholds.
+        true_matches: The distances of a labelled fit's held-out matches, for each camera and size of probe.
         probe_codes: (n, dim) codes distributed like the probes', on which a gallery can measure its recall.
         record: The estimator's parameters, under "given" and "used", and its solver's "details".
         origin: A summary of the training data.
         has_training_codes: Whether the model predates format 4, so that it may hold a training person's codes.
         transit_times: A site model's prior on the delays between its cameras, if its times showed any.
+        training_filter: A Bloom filter of a site model's training samples. None in a model from before format 5.
     """
 
     encoders: AnyEncoders
     extractor: Extractor | None = None
     bridge: Bridge | None = None
-    calibration: Calibration | CountedCalibration | None = None
+    true_matches: list[TrueMatches] = field(default_factory=list)
     probe_codes: np.ndarray = field(default_factory=lambda: np.empty((0, 0), np.float32))
     record: dict[str, Any] = field(default_factory=lambda: {"given": {}, "used": {}, "details": {}})
     origin: dict[str, str] = field(default_factory=dict)
     has_training_codes: bool = False
     transit_times: TransitTimes | None = None
+    training_filter: np.ndarray | None = None
 
     @property
     def dim(self) -> int:
@@ -107,6 +108,11 @@ class Matcher:
     def is_site_model(self) -> bool:
         """Whether it has an encoder for each camera, and not for each of two domains."""
         return isinstance(self.encoders, SiteEncoders)
+
+    @property
+    def encodes_entries_as_probes(self) -> bool:
+        """Whether an image's gallery code equals its probe code, except for the hub penalty."""
+        return isinstance(self.encoders, SiteEncoders | PlainEncoders)
 
     @property
     def model(self) -> CMAE:
@@ -153,9 +159,7 @@ class Matcher:
         codes = self._encode_inputs(images, "probe", camid)
         if not len(codes):
             raise InputError("A track needs at least one image.")
-        mean = self._attach_model(compute_track_means(codes, [range(len(codes))]))
-        mean.concentration = float(compute_concentrations(codes, [range(len(codes))])[0])
-        return mean
+        return self._attach_model(compute_track_means(codes, [range(len(codes))]))
 
     def encode_images(self, images: Any, camid: object = None) -> np.ndarray:
         """Return (n, dim) codes of unit length, for images of any size, to compare with one another."""
@@ -280,23 +284,6 @@ class Matcher:
             expected = "images" if self.extractor else "precomputed features (.npy or .npz)"
             raise InputError(f"This model was fitted on {expected}. Give it the same kind of input.")
 
-    def threshold(self, false_match_rate: float, entries: int) -> float:
-        """Return a rough distance threshold for single crops among `entries`, from the fit's held-out people.
-
-        It is for use without a `Gallery`, whose own `compute_thresholds` is far more accurate.
-        """
-        if self.calibration is None:
-            raise InputError(
-                f"This model has no threshold of its own, which needs {tuning.MIN_PEOPLE} people in each of two "
-                "domains. Use Gallery.search with false_match_rate."
-            )
-        return self.calibration.compute_threshold(false_match_rate, entries)
-
-    def true_match_rate(self, false_match_rate: float, entries: int) -> float | None:
-        """Return the expected share of enrolled people whom that threshold accepts, or None without labels."""
-        threshold = self.threshold(false_match_rate, entries)
-        return self.calibration.estimate_true_match_rate(threshold) if self.calibration else None
-
     def without_training_codes(self) -> Matcher:
         """Return the same model with no code of any one person. Only files from before format 4 hold such codes."""
         if not self.has_training_codes:
@@ -320,11 +307,12 @@ class Matcher:
         matcher: MatcherState = {
             "extractor": self.extractor.to_state() if self.extractor else None,
             "bridging": self.bridge.to_state() if self.bridge else None,
-            "calibration": self.calibration.to_state() if self.calibration else None,
+            "true_matches": [matches.to_state() for matches in self.true_matches],
             "probe_codes": self.probe_codes,
             "origin": self.origin,
             "has_training_codes": self.has_training_codes,
             "transit_times": self.transit_times.to_state() if self.transit_times else None,
+            "training_filter": self.training_filter,
         }
         return {"model": model, "matcher": matcher}
 
@@ -355,10 +343,11 @@ class Matcher:
                 encoders,
                 extractor=Extractor.from_state(state["extractor"]) if state["extractor"] else None,
                 bridge=Bridge.from_state(state["bridging"]) if state["bridging"] else None,
-                calibration=load_calibration(state["calibration"]) if state["calibration"] else None,
+                true_matches=list(map(TrueMatches.from_state, state["true_matches"])),
                 probe_codes=state["probe_codes"],
                 record=record,
                 origin=state["origin"],
                 has_training_codes=state["has_training_codes"],
                 transit_times=TransitTimes.from_state(state["transit_times"]) if state["transit_times"] else None,
+                training_filter=state["training_filter"],
             )

@@ -21,7 +21,7 @@ from cmae_reid.estimator.linalg import LazyRows, Rows
 from cmae_reid.estimator.training_set import TrainingSet
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.model.fusion import EncoderFit, encode_training_set, fit_encoders
-from cmae_reid.model.held_out import AccuracyEstimate, calibrate_threshold, can_calibrate, estimate_accuracy
+from cmae_reid.model.held_out import AccuracyEstimate, can_calibrate, collect_true_matches, estimate_accuracy
 from cmae_reid.model.matcher import Matcher
 from cmae_reid.model.pseudo_labels import assign_pseudo_labels
 from cmae_reid.model.training_features import (
@@ -32,6 +32,7 @@ from cmae_reid.model.training_features import (
     lower_precision,
     select_training_images,
 )
+from cmae_reid.model.true_matches import View
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class FitOptions:
         scale: The factors that the gallery is downscaled by. By default it is downscaled to the probes' sizes.
         bridge: The gallery in the probes' domain, row for row, where that is not made by downscaling.
         adapt: Whether the backbone gets adapters. They need a bridge that is made by downscaling.
-        calibrate: Whether to compute a threshold and an accuracy estimate. The codes are the same either way.
+        calibrate: Whether to compute true-match distances and an accuracy estimate. The codes are the same.
         skip_unreadable: Whether an unusable image is logged and excluded, instead of raising an `ImageError`.
         scheduler: The address of a Dask cluster to extract the features on.
         refine_steps: The gradient steps on the adapters, after their closed form.
@@ -93,10 +94,11 @@ def fit_matchers(
         extractor: None for precomputed features.
     """
     # 1. Build the bridge, and 2. fit the adapters. Both need images that can be downscaled.
-    bridge_rule = None
+    bridge_rule, gallery_areas, probe_areas = None, None, None
     if extractor and options.bridge is None:
         images = select_training_images(gallery, probes, extractor, options.skip_unreadable)
         gallery, probes = images.gallery, images.probes
+        gallery_areas, probe_areas = images.gallery_areas, images.probe_areas
         bridge_rule = build_bridge(images, options.scale)
         if options.adapt:
             extractor = fit_adapters(extractor, images, bridge_rule, options.refine_steps)
@@ -127,18 +129,25 @@ def fit_matchers(
             training = pseudo_training
             fit = fit_encoders(features, training, estimator, hold_out, has_pseudo_labels=True)
 
-        # 7. Calibrate the threshold, and estimate the accuracy, on the held-out folds.
-        thresholds = calibrate_threshold(training, fit.held_out, has_true_labels) if hold_out else None
-        accuracy = (
-            estimate_accuracy(training, fit.held_out, *_get_plain_features(features))
-            if hold_out and has_true_labels
-            else None
-        )
+        # 7. Collect the true-match distances, and estimate the accuracy, on the held-out folds.
+        true_matches, accuracy = [], None
+        if hold_out and has_true_labels:
+            views = _list_views(features.gallery, gallery_areas), _list_views(features.probes, probe_areas)
+            true_matches = collect_true_matches(training, fit.held_out, *views)
+            accuracy = estimate_accuracy(training, fit.held_out, *_get_plain_features(features))
 
         probe_codes = _create_recall_probes(training, fit.encoders)
-        matcher = Matcher(fit.encoders, extractor, bridge_rule, thresholds, probe_codes, fit.record, origin)
+        matcher = Matcher(fit.encoders, extractor, bridge_rule, true_matches, probe_codes, fit.record, origin)
         results.append(FitResult(matcher, accuracy, time.perf_counter() - start_time))
     return results
+
+
+def _list_views(source: Source, areas: np.ndarray | None) -> list[View]:
+    """Return each sample's view. `areas` is None if the images were not measured, or for precomputed features."""
+    return [
+        View.from_image(sample.camid, None if areas is None else areas[row])
+        for row, sample in enumerate(source.samples)
+    ]
 
 
 def _labels_match_by_chance(training: TrainingSet, fit: EncoderFit) -> bool:

@@ -13,7 +13,7 @@ import xxhash
 from cmae_reid.errors import StorageError
 from cmae_reid.serialization.atomic_write import StrPath
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 FIRST_WITH_CHECKSUMS = 3
 MAX_HEADER_BYTES = 100_000_000  # As in safetensors.
 _DTYPES = {

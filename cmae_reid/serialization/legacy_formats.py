@@ -1,4 +1,4 @@
-"""Migration of the parts of a model file of format 1, 2 or 3 to the current schema."""
+"""Migration of the parts of a model file of formats 1 to 4 to the current schema."""
 
 from typing import Any
 
@@ -27,19 +27,18 @@ def upgrade_model(state: dict[str, Any]) -> ModelState:
 
 def upgrade_matcher(state: dict[str, Any]) -> MatcherState:
     """Return the part "matcher" in the current schema."""
-    extractor, bridge, calibration = state["extractor"], state["bridging"], state["calibration"]
+    extractor, bridge = state["extractor"], state["bridging"]
     if extractor:
         if backbone := extractor.get("backbone"):
             backbone = {"preprocessing": None, "camera_adapters": [], "precision": "f32"} | backbone
         extractor = extractor | {"backbone": backbone}
-    if calibration:
-        calibration = {"margin": 1 if "smallest" in calibration else 1.6} | calibration
     return {
         "extractor": extractor,
         "bridging": bridge and {"jpeg": None, "enlargement": 1.0} | bridge,
-        "calibration": calibration,
+        "true_matches": state.get("true_matches", []),
         "probe_codes": state["probe_codes"],
         "origin": state.get("origin", {}),
         "has_training_codes": state.get("has_training_codes", True),
         "transit_times": state.get("transit_times"),
+        "training_filter": state.get("training_filter"),
     }

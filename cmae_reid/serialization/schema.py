@@ -148,18 +148,14 @@ class BridgeState(TypedDict):
     enlargement: float
 
 
-class CalibrationState(TypedDict):
-    rates: np.ndarray
+class TrueMatchesState(TypedDict):
+    """A view is a camera and a size class, each of which may be null."""
+
+    probe_view: Sequence[Any]
+    entry_views: Sequence[Sequence[Any]]
+    people: np.ndarray
     distances: np.ndarray
-    pairs: int
-    true_matches: np.ndarray | None
-    margin: float
-
-
-class CountedCalibrationState(TypedDict):
-    smallest: np.ndarray
-    pairs: int
-    margin: int
+    is_returning: bool
 
 
 class TransitTimesState(TypedDict):
@@ -174,11 +170,12 @@ class MatcherState(TypedDict):
 
     extractor: ExtractorState | None
     bridging: BridgeState | None
-    calibration: CalibrationState | CountedCalibrationState | None
+    true_matches: list[TrueMatchesState]
     probe_codes: np.ndarray
     origin: dict[str, str]
     has_training_codes: bool
     transit_times: TransitTimesState | None
+    training_filter: np.ndarray | None
 
 
 class QuantiserState(TypedDict):

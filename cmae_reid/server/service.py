@@ -18,7 +18,7 @@ from cmae_reid.gallery.enrolment import enrol_entry
 from cmae_reid.gallery.gallery import Gallery
 from cmae_reid.gallery.kept_images import find_image_path
 from cmae_reid.gallery.maintenance import describe_erasure
-from cmae_reid.gallery.search import SearchRequest, describe_drift, execute_search
+from cmae_reid.gallery.search import SearchRequest, describe_drift, execute_search, retract_estimate
 from cmae_reid.gallery.summary import GalleryListing, summarise_gallery
 from cmae_reid.model.matcher import Domain, Matcher
 from cmae_reid.parallel import get_cpu_count
@@ -92,18 +92,18 @@ class GalleryService:
 
     def _encode_uploads(
         self, matcher: Matcher, uploads: Sequence[Upload], domain: Domain, camid: str | None
-    ) -> tuple[np.ndarray, list[str]]:
-        """Return the codes, and warnings about the images and their camera."""
+    ) -> tuple[np.ndarray, list[int], list[str]]:
+        """Return the codes, each image's number of pixels, and warnings about the images and their camera."""
 
-        def decode_and_encode() -> tuple[np.ndarray, list[int]]:
+        def decode_and_encode() -> tuple[np.ndarray, list[tuple[int, ...]]]:
             images = _decode_uploads(uploads)
             codes = matcher.encode_batch(images, domain, [camid] * len(images))
-            return np.asarray(codes, np.float32), [image.shape[1] for image in images]
+            return np.asarray(codes, np.float32), [image.shape[:2] for image in images]
 
-        codes, widths = self._encode_pool.submit(decode_and_encode).result()
+        codes, sizes = self._encode_pool.submit(decode_and_encode).result()
         warnings = [
             f"{name} is as large as a whole photo. It must be cropped to one person."
-            for (name, _), width in zip(uploads, widths, strict=True)
+            for (name, _), (_, width) in zip(uploads, sizes, strict=True)
             if width >= MIN_SCENE_WIDTH
         ]
         if (
@@ -111,7 +111,7 @@ class GalleryService:
             and normalise_camera_name(camid or "") not in matcher.encoders.cameras
         ):
             warnings.append("The probe's camera is not one of the model's, so it got the shared encoder.")
-        return codes, warnings
+        return codes, [height * width for height, width in sizes], warnings
 
     def get_info(self) -> dict[str, Any]:
         return summarise_gallery(self.gallery) | {
@@ -140,10 +140,12 @@ class GalleryService:
     ) -> dict[str, Any]:
         """One ranked list for the uploads, which are one image or one track with the camera and time of `probe`."""
         matcher = self.matcher
-        codes, warnings = self._encode_uploads(matcher, uploads, "probe", probe.camid)
-        (result,) = execute_search(self.gallery, matcher, codes, [probe] * len(codes), [list(range(len(codes)))], query)
+        codes, areas, warnings = self._encode_uploads(matcher, uploads, "probe", probe.camid)
+        groups = [list(range(len(codes)))]
+        (result,) = execute_search(self.gallery, matcher, codes, [probe] * len(codes), groups, query, areas)
         if query.false_match_rate is not None and (drift := self._detect_drift(matcher, codes.mean(axis=0))):
             warnings.append(drift)
+            retract_estimate(result)
         if warnings:
             result["warnings"] = warnings
         if query.since is not None or query.until is not None:
@@ -166,9 +168,11 @@ class GalleryService:
         if keep_image and labels.key:
             raise InputError("The key of a kept image is its path. Give key or keep_image, not both.")
         matcher, data = self.matcher, upload[1]
-        codes, _ = self._encode_uploads(matcher, [upload], "gallery", labels.camid)
+        codes, (area,), _ = self._encode_uploads(matcher, [upload], "gallery", labels.camid)
         digest = hash_bytes(data)
-        entry = labels._replace(key=labels.key or f"upload:{digest}", added=round(time.time(), 3), digest=digest)
+        entry = labels._replace(
+            key=labels.key or f"upload:{digest}", added=round(time.time(), 3), digest=digest, area=area
+        )
         return enrol_entry(self.gallery, matcher, entry, codes, readmit, data if keep_image else None)
 
     def preview_erasure(self, keys: list[str], pids: list[str]) -> dict[str, Any]:

@@ -28,6 +28,7 @@ class Entry(NamedTuple):
         stamp: The size and date of its image file, which tell cheaply that the file has not changed.
         digest: A hash of its image file or row of features, by which it is known under another name.
         source: A hash of the path of the feature file that it came from.
+        area: The number of pixels in its image.
     """
 
     key: str
@@ -39,6 +40,7 @@ class Entry(NamedTuple):
     stamp: str | None = None
     digest: str | None = None
     source: str | None = None
+    area: int | None = None
 
     @property
     def key_is_trusted(self) -> bool:
@@ -53,9 +55,8 @@ class Entry(NamedTuple):
 
     def to_json(self) -> str:
         """The order of these values is part of the file format."""
-        return json.dumps(
-            [self.key, self.pid, self.camid, self.track, self.time, self.added, self.stamp, self.digest, self.source]
-        )
+        labels = self.key, self.pid, self.camid, self.track, self.time
+        return json.dumps([*labels, self.added, self.stamp, self.digest, self.source, self.area])
 
     @classmethod
     def parse_json_rows(cls, texts: Iterable[bytes]) -> list[Entry]:
@@ -159,7 +160,7 @@ class SearchFilter:
     def accepts_entry(self, entry: Entry) -> bool:
         """Return what a store's own test, on tags, gives for this entry."""
         camera = compute_tag("camid", entry.camid)
-        if self.cameras and camera not in compute_tags("camid", self.cameras):
+        if self.cameras and all(camera != compute_tag("camid", included) for included in self.cameras):
             return False
         time = math.nan if entry.time is None else entry.time
         is_in_period = (self.since is None or time >= self.since) and (self.until is None or time <= self.until)

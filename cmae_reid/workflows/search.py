@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cmae_reid.data.images import read_crop
+from cmae_reid.data.images import read_crop, read_image_area
 from cmae_reid.data.labels import normalise_camera_name
 from cmae_reid.data.people import select_shown_crops
 from cmae_reid.data.samples import Sample, Source, compute_track_means, group_by_track
@@ -21,13 +21,21 @@ from cmae_reid.errors import ImageError, InputError
 from cmae_reid.gallery.gallery import Gallery
 from cmae_reid.gallery.kept_images import find_image_path
 from cmae_reid.gallery.labels import to_list
-from cmae_reid.gallery.search import SearchRequest, check_request, describe_drift, drop_none_values, execute_search
+from cmae_reid.gallery.search import (
+    SearchRequest,
+    check_request,
+    describe_drift,
+    drop_none_values,
+    execute_search,
+    retract_estimate,
+)
 from cmae_reid.model.encoding import encode_source
 from cmae_reid.model.matcher import Matcher
 from cmae_reid.serialization.atomic_write import StrPath
 
 CSV_COLUMNS = ["probe", "rank", "key", "distance", "pid", "camid", "accepted", "track", "time", "probe_track"]
 CSV_COLUMNS += ["probe_camid", "verdict"]
+MAX_RATE_SPREAD = 0.05  # Results whose true-match rates differ by more have no common one.
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,7 @@ class SearchResult:
             With a false-match rate it has its "threshold", its "verdict" and any "true_match_rate". That of a track has
             its "track" and "images", of which the first is the "probe".
         failures: A message for each image that could not be read.
-        true_match_rate: The share of enrolled people's probes that is expected to pass the threshold, if known.
+        true_match_rate: The share of true matches that is expected to pass, if the results all state about the same.
         untimed_count: The number of entries that `since` or `until` excluded because they have no time.
         image_paths: The image of each matched key, or None for a key that a client chose, which is never opened.
         options: The gallery's name and the options that were given, for the contact sheet.
@@ -117,7 +125,9 @@ def format_verdict(result: dict[str, Any]) -> str | None:
         return (
             f"cannot tell: none is under a threshold that passes only {result['true_match_rate']:.0%} of true matches"
         )
-    return "cannot tell: none is under the threshold, and the share of true matches that it passes is unknown"
+    return (
+        "cannot tell: none is under the threshold, which is not known to pass most true matches of this camera and size"
+    )
 
 
 def _encode_sources(matcher: Matcher, sources: Sequence[Source]) -> tuple[dict[int, np.ndarray], list[str]]:
@@ -141,6 +151,18 @@ def _encode_sources(matcher: Matcher, sources: Sequence[Source]) -> tuple[dict[i
             )
             failures += batch.failures
     return codes, failures
+
+
+def _read_areas(sources: Sequence[Source]) -> list[int | None]:
+    """Return each sample's number of pixels, or None for a row of features or an unreadable image."""
+    areas: list[int | None] = []
+    for source in sources:
+        for sample in source.samples:
+            try:
+                areas.append(read_image_area(Path(sample.key)) if source.features is None else None)
+            except ImageError:
+                areas.append(None)
+    return areas
 
 
 def _fill_cameras(source: Source, camid: str | None) -> Source:
@@ -234,10 +256,14 @@ def search(
             for group in _group_probes(probe_sources, by_track)
             if (kept := [row for row in group if row in code_at])
         ]
-        answers = execute_search(opened, matcher, codes, samples, groups, query)
+        areas = _read_areas(probe_sources) if false_match_rate else None
+        answers = execute_search(opened, matcher, codes, samples, groups, query, areas)
         untimed_count = 0 if since is None and until is None else opened.count_untimed()
         matched = opened.find_entries({match["key"] for answer in answers for match in answer["matches"]})
     image_paths = {entry.key: find_image_path(gallery, entry) if entry.key_is_trusted else None for entry in matched}
+    drift = describe_drift(matcher, compute_track_means(codes, groups)) if false_match_rate else None
+    for answer in answers if drift else ():
+        retract_estimate(answer)
     results = [
         _describe_probe([samples[row] for row in rows], by_track) | found
         for rows, found in zip(groups, answers, strict=True)
@@ -247,10 +273,10 @@ def search(
     return SearchResult(
         results,
         failures,
-        float(np.mean(rates)) if rates else None,
+        float(np.mean(rates)) if rates and len(rates) == len(answers) and np.ptp(rates) <= MAX_RATE_SPREAD else None,
         untimed_count,
         image_paths,
         {"gallery": gallery} | options,
-        describe_drift(matcher, compute_track_means(codes, groups)) if false_match_rate else None,
+        drift,
         matcher.device if any(source.features is None for source in probe_sources) else None,
     )

@@ -88,6 +88,7 @@ def test_export_graphs_equal_matcher_codes(portable, odd_sizes, cli, tmp_path):
     onnx.checker.check_model(tmp_path / "out" / "gallery.onnx", full_check=True)
     description = json.loads((tmp_path / "out" / "model.json").read_text())
     assert (description["model_id"], description["dim"]) == (portable.encoders.model_id, portable.dim)
+    assert not {"threshold_by_entries", "false_match_rate"} & set(description)
     probes, gallery = run_exported_graphs(tmp_path / "out", odd_sizes, odd_sizes)
     assert_same_codes(probes, portable.encode_probe(odd_sizes))
     assert_same_codes(gallery, portable.encode_gallery(odd_sizes))

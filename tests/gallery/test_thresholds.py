@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from cmae_reid import CMAEError, Gallery, Matcher, tuning
+from cmae_reid import CMAE, CMAEError, Gallery, Matcher, tuning
 from cmae_reid.arrays import l2_normalise
 from cmae_reid.gallery import thresholds
 from cmae_reid.gallery.score_normaliser import ScoreNormaliser
 from cmae_reid.gallery.search import describe_drift
 from cmae_reid.stores.entries import Entry
 from cmae_reid.workflows.index import index
-from cmae_reid.workflows.search import format_verdict, search
+from cmae_reid.workflows.search import search
 
 DIM = 24
 
@@ -87,15 +87,29 @@ def test_threshold_follows_additions_and_removals():
     np.testing.assert_allclose(gallery.compute_thresholds(probes, 0.1).distances, small, atol=1e-4)
 
 
-@pytest.mark.parametrize("noise", [0.5, 0.8])
-def test_expected_true_match_rate_is_near_measured(noise):
-    rng = np.random.default_rng(0)
-    gallery = build_gallery(rng, identities := rng.normal(size=(250, DIM)), noise=noise)
-    probes = draw_crops(rng, identities, 1, noise)
-    hits = gallery.search(probes, 5, own_camid=0, false_match_rate=0.1)
-    measured = (hits.accepted & (hits.pids == np.arange(250).astype(str)[:, None])).any(axis=1).mean()
-    expected = gallery.compute_thresholds(probes, 0.1, other_cameras=True).true_match_rates.mean()
-    assert expected == pytest.approx(measured, abs=0.1)
+@pytest.mark.parametrize("unit_length", [True, False])
+def test_track_threshold_depends_only_on_code(draw_rows, unit_length):
+    model = CMAE(noise=0.1, dim=6, unit_length=unit_length).fit(*draw_rows(people=150))
+    rows, _, probe_rows, pids, _ = draw_rows(people=60, shots=4, first=200)
+    matcher = Matcher(model.encoders_, probe_codes=np.asarray(model.encode_probe(draw_rows(people=150)[2])))
+    gallery = Gallery(matcher.dim)
+    gallery.add(matcher.encode_gallery(rows), map(str, range(len(rows))), pids)
+    tracks = [matcher.encode_track(probe_rows[pids == pid]) for pid in np.unique(pids)]
+    expected = gallery.search(matcher.encode_probe(probe_rows), tracks=pids, false_match_rate=0.1).thresholds
+    separate = [gallery.search(track, false_match_rate=0.1).thresholds[0] for track in tracks]
+    np.testing.assert_allclose(separate, expected, atol=1e-3)
+    np.testing.assert_allclose(
+        gallery.search(np.concatenate(tracks), false_match_rate=0.1).thresholds, expected, atol=1e-3
+    )
+
+
+def test_plain_track_means_keep_requested_false_match_rate():
+    rates = []
+    for rng in map(np.random.default_rng, range(4)):
+        gallery = build_gallery(rng, rng.normal(size=(150, DIM)), noise=1)
+        means = draw_crops(rng, rng.normal(size=(500, DIM)), 4, noise=1).reshape(500, 4, DIM).mean(axis=1)
+        rates.append(gallery.search(means, 1, false_match_rate=0.1).accepted.mean())
+    assert 0.04 < np.mean(rates) < 0.12
 
 
 def test_saved_calibration_is_reused_until_gallery_changes(tmp_path, monkeypatch):
@@ -133,26 +147,6 @@ def test_python_track_threshold_equals_search(model_file, image_directory, tmp_p
     assert hits.thresholds[0] == pytest.approx(result["threshold"], abs=1e-4)
     assert hits.accepted[0].tolist() == [match["accepted"] for match in result["matches"]]
     assert result["verdict"] == "match"
-
-
-@pytest.mark.slow
-def test_verdict_is_conclusive_only_with_known_true_match_rate(site_model, site_directory, tmp_path):
-    matcher, verdicts = Matcher.load(site_model), []
-    for cameras in (["door", "hall"], ["door"]):
-        gallery = Gallery(matcher.dim)
-        for camera in cameras:
-            paths = [path for path in site_directory.glob(f"{camera}/*/*.png") if int(path.parent.name) % 100 > 4]
-            people = [int(path.parent.name) % 100 for path in paths]
-            gallery.add(matcher.encode_gallery(paths, camid=camera), map(str, paths), people, [camera] * len(paths))
-        gallery.save(tmp_path / "gallery", overwrite=True)
-        impostors = [site_directory / "yard" / str(track) for track in range(200, 205)]
-        results = search(
-            tmp_path / "gallery", impostors, probe_camera="yard", other_cameras=True, false_match_rate=0.25
-        ).results
-        verdicts.append(
-            {format_verdict(result).partition(":")[0] for result in results if result["verdict"] != "match"}
-        )
-    assert verdicts == [{"no match under the threshold"}, {"cannot tell"}]
 
 
 @pytest.mark.slow

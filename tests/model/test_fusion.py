@@ -67,7 +67,9 @@ def test_fusion_sums_distances_and_round_trips(extractor, root, tmp_path):
     loaded, probes = Matcher.load(tmp_path / "model"), trial.probes[::25]
     np.testing.assert_allclose(loaded.encode_probe(probes), result.matcher.encode_probe(probes), atol=1e-5)
     assert (loaded.dim, loaded.encoders.model_id) == (result.matcher.dim, result.matcher.encoders.model_id)
-    assert 0 < loaded.true_match_rate(0.05, 10) < loaded.true_match_rate(0.5, 10)
+    assert loaded.true_matches
+    for matches, expected_matches in zip(loaded.true_matches, result.matcher.true_matches, strict=True):
+        np.testing.assert_array_equal(matches.distances, expected_matches.distances)
 
     rows, expected = extractor([sample.read() for sample in probes]), 0
     for part in loaded.encoders.parts:

@@ -67,8 +67,6 @@ def test_fit_without_probes_gets_threshold_from_gallery(image_directory, cli, tm
     assert Gallery.load(tmp_path / "gallery").dim == 20
     result = cli("search", tmp_path / "gallery", image_directory / "probes" / "p00", "--false-match-rate", 0.1)
     assert result.status == 0 and "threshold" in result.out
-    with pytest.raises(CMAEError, match="no threshold of its own"):
-        Matcher.load(tmp_path / "model").threshold(0.1, 24)
 
 
 def test_fit_samples_and_reports_excess_images(image_directory, monkeypatch, caplog):
@@ -127,8 +125,7 @@ def test_fit_does_not_pair_track_ids_across_domains(image_directory, cli, tmp_pa
     assert "--backbone omz-0277" in labelled.out
     first, second = (Matcher.load(tmp_path / name) for name in "ab")
     assert first.encoders.model_id == second.encoders.model_id
-    assert 0 < second.threshold(0.05, 100) < second.threshold(0.05, 10)
-    assert second.true_match_rate(0.05, 10) is None
+    assert first.true_matches == second.true_matches == []
 
 
 @pytest.mark.slow

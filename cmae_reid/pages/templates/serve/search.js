@@ -8,7 +8,7 @@ function describeVerdict(result) {
   if (!result.verdict) return ["", "With no false-match rate, these are the nearest even if the person is not here."];
   if (acceptedCount) return ["verdict", `${acceptedCount} under the threshold. ${rate}`];
   if (result.verdict === "no match") return ["verdict nobody", `No match under the threshold. ${rate}`];
-  return ["verdict nobody", `Cannot tell: none is under the threshold. ${rate || "How many true matches pass it is unknown."}`];
+  return ["verdict nobody", `Cannot tell: none is under the threshold. ${rate || "It is not known to pass most true matches of this camera and size."}`];
 }
 
 function showMatches(result) {
