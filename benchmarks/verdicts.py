@@ -1,7 +1,7 @@
 """Verdicts and stated true-match rates: python benchmarks/verdicts.py [PART...]
 
 Each row searches one list for its enrolled people, at each of RATES and SEEDS. The worst error is that of any stated
-rate from the share of those searches that accepted the right person.
+rate from the share of all those searches that accepted the right person.
 """
 
 from collections import defaultdict
@@ -70,8 +70,8 @@ def measure_scenario(scenario: Scenario) -> Iterator[tuple[float, float, float]]
     for rate in RATES:
         hits = gallery.search(probes.codes, 50, tracks=tracks, false_match_rate=rate, **options)
         is_found = (hits.accepted & (hits.pids == pids.astype(str)[:, None])).any(axis=1)
-        stated_rates = np.unique(hits.true_match_rates[~np.isnan(hits.true_match_rates)])
-        errors = [abs(stated - is_found[hits.true_match_rates == stated].mean()) for stated in stated_rates]
+        stated_rates = hits.true_match_rates[~np.isnan(hits.true_match_rates)]
+        errors = abs(stated_rates - is_found.mean())
         yield is_found.mean(), max(errors, default=np.nan), np.mean(hits.verdicts == "no match")
 
 

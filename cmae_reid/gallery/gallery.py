@@ -283,11 +283,10 @@ class Gallery:
         for name, labels in (("pids", pids), ("camids", camids), ("tracks", tracks)):
             columns[name] = list(map(format_label, broadcast_column(labels, name, len(rows))))
         columns["times"] = list(map(to_timestamp, broadcast_column(times, "times", len(rows))))
-        added = round(time.time(), 3)
-        entries = [
-            Entry(*labels, added=added, area=area)
-            for *labels, area in zip(*columns.values(), parse_areas(areas, "areas", len(rows)), strict=True)
-        ]
+        entries = list(map(Entry, *columns.values(), [round(time.time(), 3)] * len(rows), strict=True))
+        if areas is not None:
+            areas = parse_areas(areas, "areas", len(rows))
+            entries = [entry._replace(area=area) for entry, area in zip(entries, areas, strict=True)]
         with self.store.lock_for_writing():
             duplicates = [key for key, count in Counter(keys).items() if count > 1]
             duplicates += [entry.key for entry in self.store.find_entries("key", keys)]

@@ -12,6 +12,7 @@ from cmae_reid import CMAE, CMAEError, Gallery, Matcher
 from cmae_reid.gallery import indexing
 from cmae_reid.serialization.container import pack_container
 from cmae_reid.stores import milvus_store
+from cmae_reid.stores.entries import Entry
 from cmae_reid.workflows.index import index, remove
 from cmae_reid.workflows.info import info
 from cmae_reid.workflows.search import search
@@ -40,6 +41,15 @@ def export(draw_rows, tmp_path):
 
 def list_keys(index):
     return {entry.key for entry in Gallery.open(index).entries()}
+
+
+def test_spellings_come_from_stored_entries(location):
+    with Gallery.open(location, 2) as gallery:
+        gallery.add(np.eye(2), ["a", "b"], ["Bob", "Cy"], ["Cam 2", "door"], areas=[100, 200])
+        with gallery.lock_for_reading():
+            assert gallery.spellings.resolve_entry(Entry("c", "BOB", "c2"))[1:3] == ("Bob", "Cam 2")
+            assert gallery.spellings.resolve_entry(Entry("c", "Di", "c3"))[1:3] == ("Di", "c3")
+        assert [entry.area for entry in gallery.entries()] == [100, 200]
 
 
 def test_store_with_two_writers_equals_dictionary(location):
