@@ -195,7 +195,7 @@ def test_gallery_file_is_migrated_only_by_first_change(version, tmp_path, monkey
     assert (path.read_bytes(), len(reader)) == (original, len(entries))
 
     assert remove(path, [entries[0].key]) == 1
-    assert (info(path)["format"], reader.entries()) == (4, entries[1:])
+    assert (info(path)["format"], reader.entries()) == (5, entries[1:])
     after = reader.search(codes, len(codes))
     assert after.distances.ravel().tolist() == before.distances[before.keys != entries[0].key].tolist()
     assert Matcher.load(path).encoders.model_id == reader.model_id

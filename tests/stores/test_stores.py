@@ -114,7 +114,7 @@ def test_store_supports_every_command(location, model, export, cli, assert_refus
         Matcher.load(location).encoders.model_id == CMAE.load(location).encoders_.model_id == info(model)["model"]["id"]
     )
     attributes = json.loads(cli("info", location, "--json").out)
-    assert (attributes["format"], attributes["entries"], attributes["people"]) == (4, 30, 10)
+    assert (attributes["format"], attributes["entries"], attributes["people"]) == (5, 30, 10)
     assert attributes["cameras"] == {"1": 10, "2": 10, "3": 10}
     assert "people: 10" in cli("info", location).out
 
