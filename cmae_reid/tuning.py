@@ -104,6 +104,7 @@ MAX_DISTINCT_AREA = 128 * 64  # Larger crops are one size class.
 MIN_MATCHED_PEOPLE = 30  # An enrolled person's rate is the mean over this many people with the most similar entries...
 FULL_COVERAGE = 0.9  # ...and over all others who have this share of those entries.
 MIN_COVERAGE = 0.7  # With a smaller share, that mean is only a lower bound.
+HELD_OUT_RATE_BIAS = 0.05  # A fold's model is not the final one, so its rate is uncertain by this much more.
 MAX_MEAN_SHIFT = 0.03  # Between codes of unknown size. On CUHK03, downscaling by 2 to 4 gives 0.05, and by 8, 0.36.
 
 # The bridge.

@@ -111,7 +111,11 @@ class MatchRateEstimator:
             if evidence is None:
                 return RateInterval()
             entry_counts = self._count_comparable_entries(people, evidence)
-            return _compute_interval(evidence.matches, evidence.compute_pass_rates(compute_thresholds), entry_counts)
+            interval = _compute_interval(
+                evidence.matches, evidence.compute_pass_rates(compute_thresholds), entry_counts
+            )
+            bias = 0.0 if evidence.person_indices else tuning.HELD_OUT_RATE_BIAS
+            return RateInterval(interval.estimate, max(interval.lower - bias, 0), min(interval.upper + bias, 1))
 
         crops = compute_interval(self._find_evidence(view, people))
         if is_track:  # A track does at least as well as one crop, and at most as well as the sampled tracks.

@@ -161,7 +161,7 @@ def test_site_model_states_rate_only_for_unseen_tracks_of_same_size(cuhk03):
 def test_two_domain_model_states_rate_only_for_probes_like_those_of_fit(cuhk03):
     high, small, tiny = (rows[:, :128] for rows in (cuhk03.high, cuhk03.low_mixed, cuhk03.low_x8))
     ranks, is_near = np.unique(cuhk03.pid, return_inverse=True)[1], cuhk03.camid == 0
-    is_training, is_enrolled = ranks < 200, (ranks >= 200) & (ranks < 350)
+    is_training, is_enrolled = ranks < 350, (ranks >= 350) & (ranks < 500)
     near, bridge = (create_source(cuhk03, rows, is_training & is_near) for rows in (high, small))
     far, estimators = create_source(cuhk03, small, is_training & ~is_near), [CMAE(match=0.0), CMAE(unit_length=True)]
     matcher, overfitted = (fit.matcher for fit in fit_matchers(near, far, None, estimators, FitOptions(bridge=bridge)))
