@@ -21,13 +21,13 @@ from cmae_reid.parallel import GPU_BATCH_SIZE, map_tasks
 @dataclass(frozen=True)
 class SizeGroup:
     areas: np.ndarray
-    """Those of the user's images that it stands for."""
+    """The pixel counts of the group's training images."""
     limit: float
-    """The largest image that its adapters will serve."""
+    """The maximum pixel count for which the group's adapters are selected."""
 
 
 def group_by_size(areas: Sequence[float], sharp_area: float) -> list[SizeGroup]:
-    """Group the areas that are well below `sharp_area`, from the smallest up. A few odd sizes make no class."""
+    """Group the areas that are well below `sharp_area`, in ascending order. Groups under MIN_SIZE_SHARE are dropped."""
     small = np.sort([area for area in areas if area * tuning.SMALL_AREA_RATIO <= sharp_area]).astype(float)
     if not len(small):
         return []
@@ -112,7 +112,7 @@ def record_teacher_activations(
 def fit_adapter_stack(
     network: Network, teacher_activations: Sequence[TeacherActivations], bridge: Sequence[np.ndarray]
 ) -> list[Adapter]:
-    """One adapter after another, each on the bridge as the ones before it have left it."""
+    """Fit the adapters in layer order, each on the bridge activations after the preceding adapters."""
     adapters: list[Adapter] = []
     values, start = network.preprocessing.resize_images(bridge), None
     for activations in teacher_activations:
@@ -155,7 +155,7 @@ def adapt(
     """
     network, plain, rng = backbone.network, backbone.plain(), np.random.default_rng(seed)
     own_areas = np.array([count_pixels(image) for image in sharp])
-    # Pixels beyond those of the network's input are no more use to it.
+    # Images are resized to `backbone.size`, so that caps `sharp_area`.
     sharp_area = min(np.quantile(own_areas, tuning.SHARP_QUANTILE), math.prod(backbone.size)) if len(sharp) else 0
     images = [
         sharp[index] for index in rng.permutation(np.flatnonzero(own_areas * tuning.SMALL_AREA_RATIO > sharp_area))

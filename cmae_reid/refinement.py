@@ -68,7 +68,7 @@ def _flip_and_shift(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def _compute_loss(embeddings: torch.Tensor, targets: torch.Tensor, centre: torch.Tensor) -> torch.Tensor:
-    """One less the mean cosine between the centred embeddings of small images and of their sharp originals."""
+    """Return 1 minus the mean cosine between the centred embeddings of small images and of their sharp originals."""
     return 1 - functional.cosine_similarity(embeddings.flatten(1) - centre, targets - centre).mean()
 
 

@@ -35,9 +35,9 @@ class Adapter:
     spatial: np.ndarray | None
     """(channels, components, 3, 3)"""
     dilation: int
-    """How far away the neighbours are."""
+    """The dilation of the 3 × 3 convolution."""
     rectify: bool
-    """Whether negative values become zero, because the network never has any here."""
+    """Whether to apply a ReLU, because the network's activations at `point` are non-negative."""
 
     @property
     def weights(self) -> dict[str, np.ndarray]:
@@ -65,7 +65,7 @@ class Adapter:
         return replace(self, **weights)
 
     def create_identity(self) -> Adapter:
-        """One of the same shape that changes nothing."""
+        """Return an identity adapter of the same shape."""
         zeros = {name: np.zeros_like(value) for name, value in self.weights.items()}
         identity = np.eye(self.point.channels, dtype=np.float32).reshape(self.pointwise.shape)
         return self.with_weights(zeros | {"pointwise": identity})
@@ -104,7 +104,7 @@ class AdapterSet:
     area: float
     """The typical number of pixels in those images."""
     limit: float
-    """No larger image gets these adapters."""
+    """The maximum pixel count for which this set is selected."""
     adapters: Sequence[Adapter]
 
     @cached_property
@@ -122,8 +122,8 @@ class AdapterSet:
 
 
 def select_adapter_set(sets: Sequence[AdapterSet], area: float) -> AdapterSet | None:
-    """The adapters for an image of so many pixels, from sets in rising order of size. A sharp image gets none.
+    """Return the set for an image of `area` pixels, from sets in ascending order of size, or None if it is sharp.
 
-    An image between two sets takes the milder one. Too little correction does no harm, and too much does.
+    An image between two sets gets the set for the larger size, as only overcorrection reduces accuracy.
     """
     return next((adapter_set for adapter_set in sets if area <= adapter_set.limit), None)

@@ -21,7 +21,7 @@ def solve_ridge(batches: Iterator[tuple[np.ndarray, np.ndarray]]) -> tuple[np.nd
     mean scatter. It is what training on endless noisy copies of the inputs would come to: marginalised noise.
     """
     first = next(batches)
-    origin = first[0].mean(axis=0)  # Sums about a point near the mean lose no digits in float32.
+    origin = first[0].mean(axis=0)  # Shifting by an approximate mean avoids cancellation in float32.
     width, outputs = first[0].shape[1], first[1].shape[1]
     scatter, cross = np.zeros((width, width)), np.zeros((width, outputs))
     count, input_sum, target_sum = 0, np.zeros(width), np.zeros(outputs)
@@ -66,7 +66,7 @@ def compute_principal_components(samples: np.ndarray, count: int) -> np.ndarray:
 
 
 def assign_bands(point: InsertionPoint) -> np.ndarray:
-    """The band of each position. Each has a bias of its own: a head is expected at the top, and shoes at the foot.
+    """The band of each position. Each band has its own bias, as the mean activation depends on the height.
 
     In a map, a band is a row. Tokens are shared out in order, so a class token has one to itself where they are few.
     """
@@ -78,9 +78,9 @@ def fit_adapter(point: InsertionPoint, bridge: np.ndarray, teacher: np.ndarray, 
     """Regress the residual between teacher and bridge activations on the bridge activations.
 
     Args:
-        bridge: The cut's values for the small images, (images, *cut.shape).
+        bridge: The activations at `point` for the small images, (images, *point.shape).
         teacher: Its values for the sharp images, at the sampled positions: (images, samples, channels).
-        positions: Which those are, (images, samples).
+        positions: The (images, samples) indices of those positions.
     """
     own, bands = gather_positions(point, bridge, positions), assign_bands(point)
     sample = own[:, ::8].reshape(-1, point.channels)

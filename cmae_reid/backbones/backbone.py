@@ -116,7 +116,7 @@ class Backbone:
 
     @property
     def insertion_points(self) -> Sequence[InsertionPoint]:
-        """Those that both runtimes have."""
+        """The insertion points that both runtimes have."""
         return (self.graph or self.network).insertion_points
 
     @property
@@ -159,7 +159,7 @@ class Backbone:
         return self._replace_attributes(precision=precision)
 
     def plain(self) -> Backbone:
-        """The network as it came: no adapters, and only the embedding."""
+        """Return a copy in float32 with no adapters and no stripes."""
         return self._replace_attributes(sets=(), camera_adapters=(), stripes=0, precision="f32")
 
     def get_torch_network(self) -> TorchNetwork | None:
@@ -210,7 +210,7 @@ class Backbone:
             return functions[key]
 
     def get_cache_key(self, area: float, camera: int = -1) -> str:
-        """Names everything but the pixels that the row of an image with this area and camera index depends on."""
+        """Return a key for every input to the features of an image with `area` and `camera`, except its pixels."""
         adapters, camera_digest = select_adapter_set(self.sets, area), hashlib.sha256()
         for adapter in () if adapters else self.camera_adapters:
             camera_digest.update(adapter.scales[camera].tobytes() + adapter.offsets[camera].tobytes())

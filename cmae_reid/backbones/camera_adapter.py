@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class CameraAdapter:
-    """`scales` and `offsets` are (cameras + 1, channels, 1, 1). The last row changes nothing."""
+    """`scales` and `offsets` are (cameras + 1, channels, 1, 1). The last row is the identity."""
 
     point: InsertionPoint
     scales: np.ndarray

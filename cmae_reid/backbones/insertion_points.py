@@ -8,8 +8,8 @@ from itertools import pairwise
 
 from cmae_reid.serialization.schema import InsertionPointState
 
-MIN_CHANNELS = 8  # Fewer means that these are still pixels.
-MIN_POSITIONS = 8  # Fewer means that the image has been pooled, and the encoders can do the rest.
+MIN_CHANNELS = 8  # A tensor with fewer channels is still the input image.
+MIN_POSITIONS = 8  # A tensor with fewer positions is already pooled, so the encoders can correct it.
 
 
 @dataclass(frozen=True)
@@ -49,15 +49,15 @@ class Operation:
     """One operation that depends on the image."""
 
     inputs: Sequence[Hashable]
-    """The keys of the steps that it reads."""
+    """The keys of its input operations."""
     weighted: bool
     """Whether it is a convolution or a matrix product."""
     result: InsertionPoint | None
-    """Its result, if that has a name by which an adapter could be put there."""
+    """Its output, if that is a named tensor at which an adapter can be inserted."""
 
 
 def find_insertion_points(steps: Mapping[Hashable, Operation]) -> list[InsertionPoint]:
-    """The places for adapters, from the image to the embedding.
+    """Return the insertion points in topological order.
 
     A result qualifies if no skip connection crosses it. Where only activations and pooling lie between several, one
     adapter does for all, and it goes after the last.

@@ -181,7 +181,7 @@ def _download_omz() -> Path:
 
 
 def _resolve_pixels(provided: str | None, known: str | None, path: Path) -> str:
-    """What the network takes. A guess would give plausible codes that match badly."""
+    """Return the input range from `provided` or `known`. A wrong default would silently reduce accuracy."""
     if provided and known and provided != known:
         raise InputError(f"{path} takes {known} pixels, not {provided}. Leave --pixels out.")
     if not (pixels := provided or known):
@@ -216,7 +216,7 @@ def _load_graph(path: Path, pixels: str | None, size: list[int] | None) -> OpenV
             files = [(path.with_suffix(".xml") if path.suffix == ".bin" else path).read_bytes(), weights]
         definition, *rest = (np.frombuffer(file, np.uint8) for file in files)
         inputs = [input.get_partial_shape() for input in read_graph(definition, *rest).inputs]
-    except Exception:  # Two parsers, each with errors of its own.
+    except Exception:  # ONNX and OpenVINO raise different exception types.
         raise InputError(
             f"{path} is not a network that OpenVINO can read, or it is incomplete. Check the file."
         ) from None
@@ -240,7 +240,7 @@ def _load_graph(path: Path, pixels: str | None, size: list[int] | None) -> OpenV
 
 
 def _get_input_layout(inputs: list[Any], path: Path, requested_size: list[int] | None) -> dict[str, Any]:
-    """The size and the order of axes of a graph's one input. A size that is left open becomes the usual one."""
+    """The size and the order of axes of a graph's one input. A dynamic size defaults to DEFAULT_INPUT_SIZE."""
     lengths = [axis.get_length() if axis.is_static else None for axis in inputs[0]] if len(inputs) == 1 else []
     if len(lengths) != 4 or 3 not in (lengths[1], lengths[3]):
         description = f"an input of shape {inputs[0]}" if len(inputs) == 1 else f"{len(inputs)} inputs"

@@ -78,7 +78,7 @@ class Network(Protocol):
 
     @property
     def digest(self) -> str:
-        """Tells this network and its weights from any other."""
+        """A hash of the architecture and the weights."""
 
     def compile_function(
         self, results: Sequence[str], adapters: Sequence[Adapter] = (), start: InsertionPoint | None = None
@@ -86,9 +86,9 @@ class Network(Protocol):
         """The network, or a part of it, as a function from one batch to several. Threads may share it.
 
         Args:
-            results: The names of the outputs or cuts to return. A cut comes after its adapter.
-            adapters: Each is applied at its cut.
-            start: The function takes the values at this cut, before its adapter. By default it takes resized images.
+            results: The outputs or insertion points to return. A point's value is that after its adapter.
+            adapters: Each is applied at its insertion point.
+            start: The function takes the activations at this point, before its adapter. By default, resized images.
         """
 
     def compile_features(

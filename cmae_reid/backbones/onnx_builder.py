@@ -9,7 +9,7 @@ import onnx
 from onnx import compose, helper, numpy_helper, shape_inference, version_converter
 
 OPSET = 13
-"""Only operations that have kept their form since are used, so they can join any later graph."""
+"""The operations used are unchanged in later opsets, so they merge into any newer graph."""
 FLOAT, INTEGER, BYTE = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64, onnx.TensorProto.UINT8
 Operand = str | float | np.ndarray
 
@@ -19,13 +19,13 @@ class BackboneInvocation:
     """One run of the network inside a built graph. Both mappings go from the network's tensors to the graph's."""
 
     reads: dict[str, str] = field(default_factory=dict)
-    """What the network computed there."""
+    """The tensors that the added operations read from the network."""
     writes: dict[str, str] = field(default_factory=dict)
-    """What its later layers get instead."""
+    """The tensors that replace the network's as inputs to its later layers."""
 
 
 class OnnxGraphBuilder:
-    """An ONNX graph in the making, with gaps where the network runs. Tensors are known by their names."""
+    """Builds the ONNX operations around invocations of a network. Tensors are referenced by name."""
 
     def __init__(self, name: str, shape: list[Any], kind: int = FLOAT) -> None:
         """Start from one input."""
@@ -60,7 +60,7 @@ class OnnxGraphBuilder:
         return name
 
     def begin_invocation(self) -> None:
-        """Begin another run of the network, to which `read` and `write` then refer."""
+        """Begin an invocation of the network, to which `read_tensor` and `write_tensor` then refer."""
         self.invocations.append(BackboneInvocation())
 
     def read_tensor(self, tensor: str, shape: list[int]) -> str:
@@ -117,7 +117,7 @@ def merge_onnx_graphs(builder: OnnxGraphBuilder, result: str, dim: int, definiti
 
 
 def _copy_layers(network: onnx.GraphProto, invocation: BackboneInvocation, prefix: str) -> list[onnx.NodeProto]:
-    """The network's operations under new names, with the passage's reads and writes wired in."""
+    """Return the network's operations, renamed and connected to the invocation's reads and writes."""
     own = onnx.GraphProto(node=network.node)
     shared = {weight.name for weight in network.initializer}
     (image,) = (item for item in network.input if item.name not in shared)

@@ -50,7 +50,7 @@ class CompiledModel:
     def __call__(self, batch: np.ndarray, *other_batches: np.ndarray) -> list[np.ndarray]:
         """Each output, for a batch of each input.
 
-        Images go through one by one. That keeps their maps in the processor's cache, and no result can depend on the
+        Inference has batch size 1, so feature maps stay in the CPU cache, and no result can depend on the
         rest of the batch.
         """
         if not hasattr(self._thread, "request"):

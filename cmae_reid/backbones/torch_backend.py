@@ -34,7 +34,7 @@ from cmae_reid.parallel import GPU_BATCH_SIZE
 
 log = logging.getLogger(__name__)
 CPU_BATCH_SIZE = 16
-TOLERANCE = 1e-2  # A wrong translation is far off, and a GPU's rounding is not.
+TOLERANCE = 1e-2  # Relative error: above a GPU's rounding error, and below that of a wrong export.
 WEIGHTED_OPERATIONS = ("Convolution", "Addmm", "Mm", "Bmm")
 OutputHook = Callable[[str, torch.Tensor], torch.Tensor]
 _export_lock = threading.Lock()  # torch's exporter keeps its state in globals.
@@ -63,7 +63,7 @@ def hook_outputs(module: torch.nn.Module, visit: OutputHook, names: Sequence[str
 
 
 def unwrap_module(module: torch.nn.Module) -> torch.nn.Module:
-    """The model itself, without what spreads it over several GPUs."""
+    """Return the module without a `DataParallel` or `DistributedDataParallel` wrapper."""
     spread = isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel)
     return module.get_submodule("module") if spread else module
 
@@ -146,13 +146,16 @@ class TorchNetwork:
         for indices in indices_by_shape.values():
             batch = torch.from_numpy(np.stack([images[index] for index in indices])).to(self.device)
             batch = batch.permute(0, 3, 1, 2).float()
-            for step_size in ((batch.shape[2], size[1]), size):  # Pillow goes across, then down, and rounds each time.
+            for step_size in (
+                (batch.shape[2], size[1]),
+                size,
+            ):  # Pillow resizes the width, then the height, rounding each.
                 batch = (functional.interpolate(batch, step_size, mode="bilinear", antialias=True) + 0.5).floor()
             pixels[indices] = batch
         return pixels
 
     def run_module(self, inputs: torch.Tensor, visit: OutputHook, names: Sequence[str]) -> list[torch.Tensor]:
-        """Return the module's outputs, with the tensors in `names` passed through `visit`. Calls take turns."""
+        """Return the module's outputs, with the tensors in `names` passed through `visit`. A lock serialises calls."""
         with self._run_lock, _disable_tf32(), hook_outputs(self.module, visit, names):
             return _to_list(self.module(inputs))
 
@@ -177,7 +180,7 @@ class TorchNetwork:
 
     @cached_property
     def insertion_points(self) -> list[InsertionPoint]:
-        """Read off autograd's record of one run, so any Python in `forward` will do."""
+        """Found in the autograd graph of one forward pass, which supports any control flow in `forward`."""
         named: dict[Hashable, InsertionPoint] = {}
 
         def record_output(name: str, result: torch.Tensor) -> torch.Tensor:
@@ -229,7 +232,7 @@ class TorchNetwork:
                 raise _EarlyExit
             return values
 
-        # A module cannot be entered halfway, so it runs on any images as far as the start.
+        # A forward pass cannot begin at `start`, so dummy images run up to it and the hook replaces the activations.
         images = self._create_sample_batch().repeat(len(batch), axis=0) if start else batch
         output_names = list(self.outputs)
         names = [*results, *adapters, *([start.name] if start else [])]

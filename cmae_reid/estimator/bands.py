@@ -46,7 +46,7 @@ def select_band_count(training: TrainingSet, provided: int | None) -> int:
 
 
 def split_into_bands(normalised: TrainingSet, heights: np.ndarray | None, count: int) -> list[Band]:
-    """Features of no one height, such as an embedding, form a further band. Bands that never vary are left out."""
+    """Global features, such as an embedding, form an extra band. Constant bands are dropped."""
     if count == 1 or heights is None:
         reduced, basis = reduce_dimensions(normalised, tuning.MAX_DIRECTIONS)
         return [Band(np.arange(normalised.width), basis, reduced)]
@@ -151,7 +151,7 @@ class RowSpanBasis(Basis):
 
     def lift_solution(self, solution: Solution, dim: int) -> tuple[np.ndarray, np.ndarray]:
         every_direction_kept = self.mix.shape[0] == self.mix.shape[1]
-        if solution.row_weights and every_direction_kept:  # Half the work.
+        if solution.row_weights and every_direction_kept:  # The dual form halves the work.
             gallery, probe = solution.row_weights.compute_projections(self.rows, dim)
             return gallery, probe
         return super().lift_solution(solution, dim)
@@ -174,7 +174,7 @@ def reduce_dimensions(training: TrainingSet, directions: int) -> tuple[TrainingS
 
 
 def _sample_evenly(training: TrainingSet, limit: int) -> np.ndarray:
-    """All the sets in one array, each thinned alike to give about `limit` rows in all."""
+    """Return about `limit` rows in one array, sampled from each set at the same rate."""
     share = min(1, limit / training.row_count)
     counts = [math.ceil(share * len(rows)) for rows in training.sets]
     sample = np.empty((sum(counts), training.width), np.float32)

@@ -1,4 +1,4 @@
-"""What every estimator does alike: normalise, choose among its candidates, solve, and encode."""
+"""The estimators' base class: normalise, select a candidate, solve, and encode."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -73,7 +73,7 @@ class CoupledEstimator(BaseEstimator):
         return clone(self).set_params(**{name: defaults[name] for name in unset_names & defaults.keys()})
 
     def with_dim(self, dim: int) -> Self:
-        """Set the most values in a code."""
+        """Set the maximum code dimension."""
         return self.set_params(dim=dim)
 
     def _list_candidates(self, training: TrainingSet, bands: int) -> list[Candidate]:
@@ -170,7 +170,7 @@ class CoupledEstimator(BaseEstimator):
         return self.encoders_
 
     def encode_gallery(self, rows: Any, bridge: Any = None) -> np.ndarray:
-        """(n, dim) codes of (n, width) sharp rows. Where `blend` is on, their `bridge` rows make them better."""
+        """(n, dim) codes of (n, width) sharp rows. With `blend`, their `bridge` rows' codes are mixed in."""
         return self._get_encoders().encode_gallery(rows, bridge)
 
     def encode_probe(self, rows: Any) -> np.ndarray:
@@ -182,5 +182,5 @@ class CoupledEstimator(BaseEstimator):
         return {name: np.asarray(value).tolist() for name, value in self.get_params().items()}
 
     def get_record(self) -> dict[str, Any]:
-        """What a file holds of this model beside its encoders."""
+        """Return the parameters and solver details that are saved with the encoders."""
         return {"given": self.get_arguments(), "used": self.params_, "details": self.details_}

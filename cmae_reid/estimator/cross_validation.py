@@ -22,10 +22,10 @@ from cmae_reid.parallel import map_tasks
 
 @dataclass(frozen=True)
 class Fold:
-    """Rows to fit on, and the two kinds of people that a gallery holds in use.
+    """A fold's training rows, and its test rows of unseen and of returning identities.
 
     Attributes:
-        unseen people: The rows of people whom the fit never sees.
+        unseen: The rows of identities that are not in the training rows.
         returning: For some people in the fit, their gallery rows and one probe that was kept out of it.
     """
 
@@ -35,12 +35,12 @@ class Fold:
 
     @property
     def test(self) -> RowIndices:
-        """The unseen people' rows, and then those of the returning people."""
+        """The unseen people's rows, and then those of the returning people."""
         return RowIndices(*map(np.concatenate, zip(self.unseen, self.seen, strict=True)))
 
 
 def is_labelled(training: TrainingSet) -> bool:
-    """Whether enough people are known in both domains to judge a model by."""
+    """Return whether enough identities are labelled in both domains for cross-validation."""
     return len(training.paired_identities) >= tuning.MIN_PEOPLE
 
 
@@ -83,7 +83,7 @@ def _hold_back_probes(owners: np.ndarray, people: np.ndarray, rng: np.random.Gen
 
 
 def sample_identities(gallery: EncodedLabels, probe: EncodedLabels, rng: np.random.Generator, limit: int) -> RowIndices:
-    """At most `limit` rows of each domain, keeping people whole as far as that leaves room for many.
+    """At most `limit` rows of each domain, sampled by identity, with a cap on each one's rows.
 
     People with matching pairs come first, in the same order in both domains.
     """
@@ -127,7 +127,7 @@ class FoldEmbeddings:
     length_share: float = 0.0
 
     def rescale_codes(self, fitted_length: float) -> FoldEmbeddings:
-        """The same codes on the scale of a model whose own people's codes are so long."""
+        """Return the codes rescaled to a model whose training codes have this median length."""
         scale = fitted_length / self.fitted_length
         unblended = None if self.unblended is None else scale * self.unblended
         return FoldEmbeddings(
@@ -135,7 +135,7 @@ class FoldEmbeddings:
         )
 
     def remove_bridge(self) -> FoldEmbeddings:
-        """As the gallery is encoded where its rows come with no bridge."""
+        """Return a copy whose gallery codes are not blended with the bridge's."""
         return self if self.unblended is None else replace(self, gallery=self.unblended, unblended=None)
 
     @property

@@ -1,10 +1,10 @@
-"""Correcting for hubs: gallery codes that lie near many probes, and so turn up in everybody's results.
+"""A penalty for hubs: gallery codes that are among the nearest neighbours of many probes.
 
 As in cross-domain similarity local scaling (Conneau et al., ICLR 2018), an entry pays for being close to probes in
 general. Those are a cohort made in training, so one search never depends on another. The penalty is the square of one
 more code value, which is zero for probes, so codes are still compared by Euclidean distance.
 
-A cohort: codes that stand for people in general, and that a model can keep because none is anybody's own.
+Each cohort code is a mixture of several people's, so a saved model holds no individual's code.
 """
 
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from cmae_reid.serialization.schema import HubnessState
 
 
 def select_hub_weight(provided: float | None, probes: int, dim: int | None) -> float:
-    """The weight of the penalty, for so many training probes and codes of at most `dim` values."""
+    """Return the penalty's weight: `provided`, or the default for `probes` training probes and `dim`."""
     if provided is None:
         return tuning.HUBNESS if dim != 1 and probes >= tuning.MIN_HUB_PROBES else 0.0
     if provided and (dim == 1 or not probes):
@@ -51,7 +51,7 @@ class Hubness:
 
     @property
     def baseline_distance(self) -> float:
-        """The squared distance between unrelated codes. An entry this far from its neighbours pays nothing."""
+        """The squared distance between unrelated codes. At this distance, the penalty is 0."""
         return 2 * float(self._squared_lengths.mean())
 
     def compute_penalties(self, codes: np.ndarray) -> np.ndarray:
@@ -64,9 +64,9 @@ class Hubness:
 
 
 def mix_cohort(codes: np.ndarray, groups: np.ndarray, are_duplicates: np.ndarray | bool = False) -> np.ndarray:
-    """Each of (n, dim) codes averaged with those of other, similar people, and brought back to its length.
+    """Each of (n, dim) codes averaged with those of other, similar people, and rescaled to its original length.
 
-    That keeps where codes lie thick or thin. The rows of one of the (n,) `groups` show one person, and so may
+    That preserves the codes' local density. The rows of one of the (n,) `groups` show one person, and so may
     any two rows that are very similar or marked in the (n, n) mask `are_duplicates`.
     """
     lengths = np.linalg.norm(codes, axis=1, keepdims=True).clip(1e-30)

@@ -21,7 +21,7 @@ def _decompose_symmetric(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _invert_lower_triangular(matrix: np.ndarray) -> np.ndarray:
-    """By halves, which is several times faster than a general inverse."""
+    """Invert by recursive 2 × 2 blocks, which is several times faster than a general inverse."""
     if (half := len(matrix) // 2) < 32:
         return np.linalg.inv(matrix)
     inverse = np.zeros_like(matrix)

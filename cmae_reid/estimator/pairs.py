@@ -1,4 +1,4 @@
-"""Who each row shows, and sums over the pairs of rows that follow from it, made without listing a pair."""
+"""Encoded labels, and sums over the pairs of rows that they imply, computed without enumerating the pairs."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -60,7 +60,7 @@ class EncodedLabels:
 
 
 def build_membership_matrix(groups: np.ndarray, count: int) -> sparse.csr_array:
-    """A (groups, rows) table of who belongs where. Rows with no group are in none."""
+    """Return the sparse (groups, rows) indicator matrix. An unlabelled row's column is 0."""
     rows = np.flatnonzero(groups >= 0)
     return sparse.csr_array((np.ones(len(rows)), (groups[rows], rows)), shape=(count, len(groups)))
 

@@ -72,7 +72,7 @@ class PreprocessedData:
         return replace(encoders, postprocessing=postprocessing, model_id=model_id), solutions[0].details | lifted
 
     def count_projection_columns(self, dim: int | None, hubness: float) -> int:
-        """The most that leave a code within `dim`. The penalty for hubs takes one value."""
+        """Return the maximum column count for codes of `dim` values, one of which the hub penalty may take."""
         dim = dim or max(MIN_DIM, MAX_WEIGHTS // (self.training.width + tuning.COHORT_SIZE))
         return dim - 1 if hubness else dim
 

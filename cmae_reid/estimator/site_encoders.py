@@ -117,7 +117,7 @@ class SiteEncoders:
         return codes
 
     def encode_gallery(self, rows: Any, bridge: Any = None, cameras: np.ndarray | None = None) -> np.ndarray:
-        """Return (n, dim) gallery codes. A site has no use for `bridge`."""
+        """Return (n, dim) gallery codes. `bridge` is ignored."""
         codes = self.postprocessing.apply_to_gallery(self.project_features(rows, cameras))
         return attach_model_id(codes, self.model_id)
 

@@ -1,4 +1,4 @@
-"""What a solver is: a function from training rows to two projections."""
+"""The solver interface: a function from training rows to two projections."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -71,7 +71,7 @@ class Candidate:
         return vars(self.solver) | {"blend": self.blend, "unit_length": self.unit_length, "max_length": self.max_length}
 
     def with_parameters(self, values: Mapping[str, Any]) -> Candidate:
-        """The same, but for these of `parameters`."""
+        """Return a copy with these `parameters` replaced."""
         solver: Any = self.solver
         of_solver = {name: value for name, value in values.items() if name in vars(solver)}
         others = {name: value for name, value in values.items() if name not in of_solver}

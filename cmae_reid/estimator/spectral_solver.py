@@ -45,7 +45,7 @@ class Spectral:
         return Solution(columns[: training.width], columns[training.width :])
 
     def _build_loss(self, training: TrainingSet) -> np.ndarray:
-        """(2 width, 2 width): how far apart the codes of one person lie."""
+        """(2 width, 2 width): the quadratic form of the squared distance between one person's codes."""
         loss = np.kron(self._build_noise_term(), np.eye(training.width))
         if self.alpha:
             loss += self.alpha * training.bridge_scatter.compute_stacked_mean()
@@ -58,7 +58,7 @@ class Spectral:
         return loss
 
     def _build_gain(self, training: TrainingSet) -> np.ndarray:
-        """(2 width, 2 width): how far apart the codes of any two people lie."""
+        """(2 width, 2 width): the quadratic form of the squared distance between different people's codes."""
         if self._uses_pairs(training):
             probe_source = training.probe_moment / len(training.probe)
         else:

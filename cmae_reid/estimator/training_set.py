@@ -58,7 +58,7 @@ class TrainingSet:
         bridges: Each (n, width). Row i is gallery row i in the probes' domain.
         probe: (m, width), where m may be 0.
         heights: (width,) or None: how far down the image each feature comes from, from 0 to 1, or NaN.
-        reductions: The latest result of `preprocess_training_set`, cached for the next estimator on these rows.
+        preprocessing_cache: The latest result of `preprocess_training_set`, reused by the next estimator.
     """
 
     gallery: Rows
@@ -166,7 +166,7 @@ class TrainingSet:
 
     @cached_property
     def paired_identities(self) -> np.ndarray:
-        """Those who have at least one matching pair."""
+        """The identities that have at least one matching pair."""
         return np.unique(self.gallery_labels.pids[self.pairs.gallery_weights > 0])
 
     @cached_property

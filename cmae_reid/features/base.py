@@ -13,7 +13,7 @@ HEIGHT, WIDTH = 128, 48
 class Descriptor:
     """Turns RGB images of any size into rows. `blocks` gives the widths of the parts that are normalised apart.
 
-    Subclasses write `describe` for one image at `size`, or replace `__call__`. Several threads call them at once.
+    Subclasses implement `describe` for one image at `size`, or override `__call__`. Several threads call them at once.
     """
 
     size: tuple[int, int] = (HEIGHT, WIDTH)
@@ -22,7 +22,7 @@ class Descriptor:
 
     @property
     def heights(self) -> np.ndarray:
-        """How far down the image each value comes from, from 0 to 1. NaN is for a value of no one height."""
+        """The (width,) relative height of each value, from 0 at the top to 1, or NaN for a global value."""
         return np.full(sum(self.blocks), np.nan)
 
     def describe(self, image: np.ndarray) -> np.ndarray:

@@ -96,7 +96,7 @@ class FeatureCache:
 
     @contextmanager
     def _handle_disk_errors(self) -> Iterator[None]:
-        """A full, read-only or corrupt disk cache costs time, and never a result."""
+        """Suppress the errors of a full, read-only or corrupt disk cache, so that features are recomputed."""
         try:
             yield
         except (OSError, sqlite3.Error) as error:

@@ -52,7 +52,7 @@ class DeepDescriptor(Descriptor):
 
     def run_network(self, pixels: np.ndarray) -> list[np.ndarray]:
         """The network's outputs for resized images."""
-        with self._compile_lock:  # Not before it is needed: the rows may all be in the cache.
+        with self._compile_lock:  # Compiled lazily, as every row may be in the feature cache.
             if self._function is None:
                 graph = self._module.convert_to_graph() if self.device == "cpu" else None
                 self._function = (graph or self._module).compile_function(list(self._module.outputs))

@@ -128,7 +128,7 @@ class Extractor:
         return other
 
     def create_baseline(self) -> Extractor:
-        """What the user had before us: the backbone's own embedding or, with no backbone, the descriptors."""
+        """Return the baseline extractor: the unadapted embedding or, with no backbone, the descriptors."""
         return Extractor([], backbone=self.backbone.plain(), cache=self.cache) if self.backbone else self
 
     @property
@@ -138,7 +138,7 @@ class Extractor:
 
     @property
     def batch_size(self) -> int:
-        """How many images a call should have."""
+        """The preferred number of images in one call."""
         return BATCH_SIZE if self.device == "cpu" else GPU_BATCH_SIZE
 
     def to_device(self, device: str) -> Extractor:
@@ -191,7 +191,7 @@ class Extractor:
         return settings
 
     def to_state(self) -> ExtractorState:
-        """What rebuilds this extractor with no download and no other file."""
+        """Return the state from which the extractor is rebuilt, with no download and no other file."""
         states = [descriptor.state() for descriptor in self.descriptors]
         return {"specs": self.specs, "states": states, "backbone": self.backbone.state() if self.backbone else None}
 

@@ -1,4 +1,4 @@
-"""Joint colour histograms over horizontal stripes. Colour is what survives the worst blur."""
+"""Joint colour histograms over horizontal stripes. They are the features that blur affects least."""
 
 import cv2
 import numpy as np
