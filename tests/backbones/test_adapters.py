@@ -211,7 +211,10 @@ def test_adapters_are_independent_of_test_images(toy_network_file, draw_viper, t
         return [set.digest for set in fitted.pop().sets]
 
     fitted = []
-    monkeypatch.setattr("cmae_reid.adapters.adapt", lambda *provided: fitted.append(adapt(*provided)) or fitted[-1])
+    monkeypatch.setattr(
+        "cmae_reid.adapters.adapt",
+        lambda *provided, **options: fitted.append(adapt(*provided, **options)) or fitted[-1],
+    )
     draw_viper(tmp_path, 80)
     trial = load_viper(tmp_path, [8]).get_trial(0)
     first = fit_after_inverting([])
