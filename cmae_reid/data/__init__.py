@@ -1,1 +1,1 @@
-"""Images and the data sets that they come in."""
+"""Readers of images, boxes, labels and data sets."""

@@ -18,7 +18,7 @@ class BoxRow(NamedTuple):
     Attributes:
         box_format: The format of `coordinates`, if the file declares it.
         class_name: The name of the class, if the file has one.
-        column_count: The number of cells in a MOTChallenge line, which tells some of its dialects apart.
+        column_count: The number of cells in a MOTChallenge line, which distinguishes some of its dialects.
     """
 
     frame: float

@@ -8,13 +8,13 @@ from cmae_reid.arrays import CACHE_CHUNK_SIZE, iterate_chunks
 from cmae_reid.data.boxes import Boxes
 
 MIN_SIDE_PIXELS = 2
-MAX_OCCLUSION = 0.9  # A box with a larger share behind a nearer person shows that person.
+MAX_OCCLUSION = 0.9  # A box with a larger fraction occluded by a nearer person shows that person.
 MIN_RELATIVE_QUALITY = 0.5  # Relative to a track's best crop. Below it, a crop is mostly occluded or clipped.
 QUALITY_TOLERANCE = 0.05  # Among boxes this close in quality, the middle one spreads the crops best.
 
 
 def split_reused_ids(boxes: Boxes, max_gap_frames: float) -> tuple[Boxes, list[str]]:
-    """Start a new track wherever an id is absent for longer than a tracker remembers it.
+    """Start a new track wherever an id is absent for more than `max_gap_frames`.
 
     Returns:
         The boxes with tracks numbered from 0, and each track's name: "7" for id 7, then "7part2" and so on.
@@ -40,9 +40,9 @@ def compute_frame_spans(boxes: Boxes, frame_count: int) -> dict[int, tuple[int, 
 
 
 def compute_qualities(boxes: Boxes, width: int, height: int) -> np.ndarray:
-    """Return (boxes,): the confidence times the share that is inside the frame and overlaps no other box.
+    """Return (boxes,): the confidence times the fraction that is inside the frame and overlaps no other box.
 
-    It is 0 for a box that is empty, outside the frame or hidden.
+    It is 0 for a box that is empty, outside the frame or occluded.
     """
     clipped = boxes.corners.clip(0, [width, height, width, height])
     areas = _compute_areas(clipped)

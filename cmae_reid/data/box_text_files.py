@@ -57,13 +57,13 @@ def parse_text_file(path: Path, has_box_format: bool) -> Iterator[BoxRow]:
 
 
 def has_supervision_header(path: Path) -> bool:
-    """Return whether the file starts as supervision's `CSVSink` starts it."""
+    """Return whether the file starts with the header of supervision's `CSVSink`."""
     names = list(map(normalise_column_name, _split_cells(next(read_text_lines(path), ""))))
     return names[: len(SUPERVISION_HEADER)] == SUPERVISION_HEADER
 
 
 def _split_cells(line: str) -> list[str]:
-    """A spreadsheet that writes decimal commas separates by semicolons or tabs."""
+    """Split `line` into cells. A spreadsheet that writes decimal commas separates by semicolons or tabs."""
     line = line.strip()[: csv.field_size_limit()]
     # A text cell may hold another separator, so one that occurs between all the required columns is preferred.
     separator = max(";\t,", key=lambda mark: min(line.count(mark), _REQUIRED_COUNT - 1))

@@ -233,9 +233,9 @@ def _convert_to_corners(coordinates: np.ndarray, box_format: str, frame_size: tu
 
 
 def _has_one_based_pixels(corners: np.ndarray, frame_size: tuple[int, int], path: Path) -> bool:
-    """MOTChallenge's own files count pixels from 1, and most trackers' files from 0.
+    """Return whether pixel coordinates start at 1, as in MOTChallenge's files, and not at 0, as in most trackers'.
 
-    The first are recognised by their directory layout, or by boxes that were clipped to 1 and to the frame's size + 1.
+    One-based files are recognised by their directory layout, or by boxes clipped to 1 and to `frame_size` + 1.
     """
     if path.parent.name == "gt" and (path.parent.parent / "seqinfo.ini").is_file():
         return True

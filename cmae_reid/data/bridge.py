@@ -1,4 +1,4 @@
-"""Making the bridge: gallery images that are downscaled and compressed as the probes are.
+"""The bridge: gallery images that are downscaled and compressed to match the probes.
 
 Nuisance copies also jitter the box and the lighting.
 """
@@ -20,7 +20,7 @@ from cmae_reid.data.images import read_crop, read_image
 from cmae_reid.data.samples import Sample
 from cmae_reid.serialization.schema import BridgeState
 
-MAX_JPEG_HEADERS = 100  # How many probes' files are asked how they were compressed.
+MAX_JPEG_HEADERS = 100  # The maximum number of probe files whose JPEG settings are read.
 
 
 def create_image_rng(image: np.ndarray) -> np.random.Generator:
@@ -30,11 +30,11 @@ def create_image_rng(image: np.ndarray) -> np.random.Generator:
 
 @dataclass(frozen=True)
 class Bridge:
-    """Shrinks to one of the `areas` that the training probes have, in pixels, or else by one of the `scales`.
+    """Downscales to one of the training probes' `areas`, in pixels, or else by one of the `scales`.
 
     Attributes:
         jpeg: Pillow's `qtables` and `subsampling`, as the probes' files have them, or None.
-        enlargement: How many times the probes' area was enlarged before we got them.
+        enlargement: The factor by which the probes' area was upscaled before they were read.
     """
 
     scales: list[float]
@@ -44,7 +44,7 @@ class Bridge:
 
     @classmethod
     def from_probes(cls, probes: Sequence[Sample], areas: Sequence[float]) -> Bridge:
-        """From training probes at their own size, and their areas."""
+        """Create a bridge from training `probes` at their native resolution, and their `areas` in pixels."""
         quantiles = (np.arange(tuning.BRIDGE_SIZES) + 0.5) / tuning.BRIDGE_SIZES
         return cls([], np.quantile(areas, quantiles, method="nearest").tolist(), find_median_jpeg_settings(probes))
 
@@ -52,10 +52,10 @@ class Bridge:
     def from_scales(
         cls, scales: Sequence[float], probes: Sequence[Sample], gallery_area: float, probe_areas: Sequence[float]
     ) -> Bridge:
-        """From scales that the user gave. Probes far larger than those make them must have been enlarged."""
+        """Create a bridge from the user's `scales`. Probes far larger than those imply are treated as upscaled."""
         bridge_area = gallery_area / cls(list(scales), []).get_scale(gallery_area) ** 2
         enlargement = float(np.median(probe_areas)) / bridge_area if len(probes) else 1.0
-        if enlargement >= tuning.ENLARGED_AREA:  # Then any compression came after that, and did little harm.
+        if enlargement >= tuning.ENLARGED_AREA:  # Any compression followed the upscaling, and lost little detail.
             return cls(list(scales), [], None, enlargement)
         return cls(list(scales), [], find_median_jpeg_settings(probes))
 
@@ -67,23 +67,23 @@ class Bridge:
         return cls(state["scales"], state["areas"], state["jpeg"], state["enlargement"])
 
     def get_scale(self, area: float, position: float = 0.5) -> float:
-        """For a gallery image of this area. `position` runs from 0 to 1 over the choices."""
+        """Return the scale for a gallery image of `area` pixels. `position`, from 0 to 1, selects among the scales."""
         choices = sorted(self.scales) or [max(1, (area / small) ** 0.5) for small in self.areas]
         return choices[min(int(position * len(choices)), len(choices) - 1)]
 
     def apply_median(self, image: np.ndarray) -> np.ndarray:
-        """The bridge at the middle choice, which is what a gallery code is blended with.
+        """Return `image` downscaled by the median scale, for blending into its gallery code.
 
-        It is never compressed, so that an exported graph can make it too.
+        It is never compressed, so that an exported graph can reproduce it.
         """
         return Degradation(self.get_scale(count_pixels(image))).shrink(image)
 
     def apply_random(self, image: np.ndarray) -> np.ndarray:
-        """The bridge at a random choice, for training."""
+        """Return `image` downscaled by a random scale and compressed as the probes are, for training."""
         return self._degrade_image(image, self.get_scale(count_pixels(image), create_image_rng(image).random()))
 
     def apply_for_area(self, image: np.ndarray, area: float) -> np.ndarray:
-        """The bridge of probes with so many pixels. Enlarged probes do not tell their own, so theirs is drawn."""
+        """Return `image` degraded to `area` pixels. Upscaled probes have no known native area, so theirs is random."""
         if self.enlargement > 1:
             return self.apply_random(image)
         return self._degrade_image(image, max(1, (count_pixels(image) / area) ** 0.5))
@@ -98,14 +98,14 @@ class Bridge:
 
 
 def find_median_jpeg_settings(probes: Sequence[Sample]) -> dict[str, Any] | None:
-    """The settings of the probes' median file, by how coarsely they are compressed. None if that is not a JPEG."""
+    """Return the JPEG settings of the probe file with the median quantisation, or None if it is not a JPEG."""
     settings = [_read_jpeg_settings(sample) for sample in probes[:: len(probes) // MAX_JPEG_HEADERS + 1]]
     settings.sort(key=lambda found: sum(found["qtables"][0]) if found else 0)
     return settings[len(settings) // 2] if settings else None
 
 
 def _read_jpeg_settings(sample: Sample) -> dict[str, Any] | None:
-    if sample.reader not in (read_image, read_crop):  # Another reader's image is not the file's.
+    if sample.reader not in (read_image, read_crop):  # Another reader transforms the file's pixels.
         return None
     with Image.open(sample.key) as image:
         if not isinstance(image, JpegImagePlugin.JpegImageFile):
@@ -115,7 +115,7 @@ def _read_jpeg_settings(sample: Sample) -> dict[str, Any] | None:
 
 
 def create_nuisance_copy(image: np.ndarray) -> np.ndarray:
-    """RGB bytes of the same shape."""
+    """Return a uint8 RGB copy of `image`, of the same shape, with a jittered box and lighting."""
     rng = create_image_rng(image)
     return _jitter_lighting(_jitter_box(image, rng), rng)
 

@@ -28,13 +28,13 @@ VIPER_CREDIT = "Images: VIPeR (Gray, Brennan and Tao, PETS 2007), for research u
 
 
 def list_viper_files(root: Path) -> list[list[Path]]:
-    """The images of camera A and of camera B, person by person."""
+    """Return the image paths of camera A and of camera B, each sorted by person."""
     directory = find_dataset_directory(root, ("viper", "VIPeR"), "cam_a", "VIPeR")
     return list_paired_files([directory / "cam_a", directory / "cam_b"])
 
 
 def load_viper(root: Path, scales: Sequence[float], seed: int = 0) -> Benchmark:
-    """Camera A is the gallery. Camera B gives the probes, and is only ever seen degraded."""
+    """Load VIPeR with camera A as the gallery and camera B, always downscaled by `scales`, as the probes."""
     gallery, probes = map(create_single_shot_samples, list_viper_files(root))
     return create_cross_resolution_benchmark("VIPeR", VIPER_CREDIT, gallery, probes, scales, seed)
 
@@ -45,7 +45,7 @@ GALLERIES = 10
 
 
 def list_caviar_samples(root: Path) -> tuple[list[Sample], list[Sample]]:
-    """The near and the far images of the people whom both cameras saw."""
+    """Return the near and the far samples of the people who appear on both cameras."""
     near, far = [], []
     for path in find_images(find_dataset_directory(root, ("caviar", "CAVIARa"), "0001001.*", "CAVIAR")):
         if len(path.stem) != 7 or not path.stem.isdecimal():
@@ -55,21 +55,21 @@ def list_caviar_samples(root: Path) -> tuple[list[Sample], list[Sample]]:
             near.append(Sample(str(path), person, "near"))
         else:
             far.append(Sample(str(path), person, "far"))
-    seen_twice = {sample.pid for sample in far}
-    return [sample for sample in near if sample.pid in seen_twice], far
+    far_pids = {sample.pid for sample in far}
+    return [sample for sample in near if sample.pid in far_pids], far
 
 
 def load_caviar(root: Path, seed: int = 0) -> Benchmark:
-    """Every far image is a probe, against ten galleries of one random near image of each test person."""
+    """Load CAVIAR. Every far image is a probe, against ten galleries of one random near image per test person."""
     near, far = list_caviar_samples(root)
 
     def create_trial(number: int) -> Trial:
         split = split_by_identity(near, far, seed, number)
-        rows_of = defaultdict(list)
+        rows_by_pid = defaultdict(list)
         for row, sample in enumerate(split.gallery):
-            rows_of[sample.pid].append(row)
+            rows_by_pid[sample.pid].append(row)
         rng = np.random.default_rng([seed, number, 1])
-        galleries = [np.array([rng.choice(rows) for rows in rows_of.values()]) for _ in range(GALLERIES)]
+        galleries = [np.array([rng.choice(rows) for rows in rows_by_pid.values()]) for _ in range(GALLERIES)]
         return replace(split, galleries=galleries)
 
     return Benchmark("CAVIAR", CAVIAR_CREDIT, create_trial)
@@ -79,7 +79,7 @@ MARKET_CREDIT = "Images: Market-1501 (Zheng et al., ICCV 2015), for research use
 
 
 def _list_market_samples(directory: Path) -> list[Sample]:
-    """Junk images, whose person id is -1, are excluded. Distractors are kept, unlabelled."""
+    """Return the samples in `directory`, without junk images (person id -1). Distractors are kept, unlabelled."""
     samples = []
     for path in find_images(directory):
         if (named := parse_file_name(path.name)) is None:
@@ -90,7 +90,7 @@ def _list_market_samples(directory: Path) -> list[Sample]:
 
 
 def load_market1501(root: Path, scales: Sequence[float], seed: int = 0) -> Benchmark:
-    """Every camera is in both domains, so a training image is a gallery image and, shrunk, a probe too."""
+    """Load Market-1501. Every camera is in both domains, so a training image is also a probe, downscaled."""
     directory = find_dataset_directory(
         root, ("market1501", "Market-1501-v15.09.15"), "bounding_box_train", "Market-1501"
     )
@@ -109,13 +109,13 @@ KINFACE_CREDIT = (
 
 
 def list_kinface_files(root: Path) -> list[list[Path]]:
-    """The photos of the old parents, the young parents and the children, family by family."""
+    """Return the image paths of the old parents, the young parents and the children, each sorted by family."""
     directory = find_dataset_directory(root, ("ub_kinface", "KinFace_V2"), "01", "UB KinFace")
     return list_paired_files(directory / name for name in ("03", "02", "01"))
 
 
 def load_ub_kinface(root: Path, read_face: Callable[[Path], np.ndarray], seed: int = 0) -> Benchmark:
-    """The old parent is the gallery and the child the probe. The young parent is the bridge, in training only."""
+    """Load UB KinFace: old parents are the gallery, children the probes, and young parents the training bridge."""
     old, young, child = (create_single_shot_samples(paths, read_face) for paths in list_kinface_files(root))
 
     def create_trial(number: int) -> Trial:

@@ -1,4 +1,4 @@
-"""Making a sharp image look as a far-away camera would see it."""
+"""Simulation of a low-resolution camera by downscaling and JPEG compression."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -24,20 +24,20 @@ def compress_jpeg(image: np.ndarray, quality: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Degradation:
-    """Shrink each domain by `scale`, and compress if `jpeg` gives a quality."""
+    """Downscales width and height by `scale`, then compresses at the quality `jpeg`, unless that is None."""
 
     scale: float
     kernel: str = "area"
     jpeg: int | None = None
 
     def shrink(self, image: np.ndarray) -> np.ndarray:
-        """The small image that the camera would store."""
+        """Return the downscaled and optionally compressed `image`."""
         size = [max(1, round(length / self.scale)) for length in image.shape[1::-1]]
         small = cv2.resize(image, size, interpolation=KERNELS[self.kernel])
         return small if self.jpeg is None else compress_jpeg(small, self.jpeg)
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
-        """The small image, enlarged to the first size again."""
+        """Return the degraded `image`, upscaled to its original size."""
         return cv2.resize(self.shrink(image), image.shape[1::-1], interpolation=cv2.INTER_CUBIC)
 
 
@@ -46,14 +46,14 @@ def _read_degraded(reader: Callable[[Path], np.ndarray], degradation: Degradatio
 
 
 def degrade_sample(sample: Sample, degradation: Degradation | float) -> Sample:
-    """The sample as a far camera would give it. A number is a scale."""
+    """Return `sample` with a reader that applies `degradation`. A number is a scale."""
     if not isinstance(degradation, Degradation):
         degradation = Degradation(degradation)
     return replace(sample, reader=partial(_read_degraded, sample.reader, degradation))
 
 
 def validate_scales(scale: float | Sequence[float] | None) -> tuple[float, ...]:
-    """One scale or a mix of them, checked."""
+    """Return `scale` as a tuple of one or more values from 1 to `MAX_SCALE`, or raise `InputError`."""
     scales = tuple(map(float, np.atleast_1d([] if scale is None else scale)))
     if not scales or not all(1 <= value <= MAX_SCALE for value in scales):
         raise InputError(f"A scale must be from 1 to {MAX_SCALE}, but got {scale}. 8 shrinks each domain to an eighth.")
@@ -61,10 +61,10 @@ def validate_scales(scale: float | Sequence[float] | None) -> tuple[float, ...]:
 
 
 def draw_degradations(scales: Sequence[float], count: int, seed: int | Sequence[int]) -> list[Degradation]:
-    """One degradation for each of `count` images, its scale drawn from `scales`."""
+    """Return `count` degradations, each with a scale drawn from `scales`."""
     return [Degradation(float(scale)) for scale in np.random.default_rng(seed).choice(scales, count)]
 
 
 def draw_probe_degradations(scales: Sequence[float], count: int, seed: int) -> list[Degradation]:
-    """For a benchmark's probes. Each keeps its scale through all the trials of a seed."""
+    """Return degradations for a benchmark's `count` probes. They depend on `seed`, and not on the trial."""
     return draw_degradations(scales, count, [seed, 0, 2])

@@ -23,7 +23,7 @@ _TIME_STAMP = re.compile(r"(19\d|20\d|[12])\d(0[1-9]|1[0-2])[0-3]\d(\d{4,9})?|1\
 
 @dataclass(frozen=True)
 class FileNameLabels:
-    """What a file's name says.
+    """The labels that are encoded in a file's name.
 
     Attributes:
         pid: None for an impostor.
@@ -37,7 +37,7 @@ class FileNameLabels:
 
 
 def parse_file_name(name: str) -> FileNameLabels | None:
-    """None if the name has none of the patterns."""
+    """Return the labels in the file name `name`, or None if it matches no data set's pattern."""
     for data_set, pattern in (("MSMT17", _MSMT17), ("CUHK03", _CUHK03)):
         if match := pattern.match(name):
             return FileNameLabels(match[1], str(int(match[2])), data_set)
@@ -50,9 +50,7 @@ def parse_file_name(name: str) -> FileNameLabels | None:
 
 LEVELS = ("{person}", "{camera}", "{track}", "{}")
 UNLABELLED_DIRECTORIES = {"-1", "distractors", "junk", "strangers", "unknown", "unlabeled", "unlabelled", "unsorted"}
-MAX_SINGLE_PERSON_IMAGES = (
-    20  # A source's only directory is more likely everybody's than one person's if it holds more.
-)
+MAX_SINGLE_PERSON_IMAGES = 20  # With more images, a source's only directory probably contains several people.
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 # Names of directories that are probably not a person's, in lower case and with _ for any separator.
 _DIRECTORY_PATTERNS = {
@@ -84,7 +82,7 @@ def _parse_person(directory: str) -> str | None:
 
 @dataclass(frozen=True)
 class Layout:
-    """What each directory level stands for, from the top down. A last `{}` ignores all the levels left, if any."""
+    """The meaning of each directory level, from the top down. A trailing `{}` ignores all remaining levels."""
 
     levels: tuple[str, ...]
 
@@ -103,11 +101,11 @@ class Layout:
 
     @property
     def depth(self) -> int:
-        """The fewest directories that an image can be in."""
+        """The minimum number of directory levels above an image."""
         return len(self.levels) - (self.levels[-1] == "{}")
 
     def parse_path(self, image: Path) -> Labels:
-        """For a path that starts at the layout's first level."""
+        """Return the labels of `image`, a path that starts at the layout's first level."""
         directories = image.parts[:-1]
         if len(directories) < self.depth or (len(directories) > self.depth and self.levels[-1] != "{}"):
             raise InputError(
@@ -123,7 +121,7 @@ class Layout:
         return Labels(pid, camid)
 
     def _get_track_name(self, directory_names: Sequence[str]) -> str:
-        """A tracker counts afresh in each video, so monday/7 and tuesday/7 are two tracks."""
+        """Return the track's path without the camera. Ids restart in each video, so monday/7 is not tuesday/7."""
         down_to_track = self.levels[: self.levels.index("{track}") + 1]
         return "/".join(
             directory for level, directory in zip(down_to_track, directory_names, strict=False) if level != "{camera}"
@@ -148,7 +146,7 @@ def _raise_ambiguous(image: Path, uncertainty: str) -> NoReturn:
 
 @lru_cache(1024)
 def _classify_directory(name: str) -> str | None:
-    """What a directory is named like, if not like a person."""
+    """Return the key of `_DIRECTORY_PATTERNS` that `name` matches, or None if it may be a person's name."""
     plain = re.sub(r"[-_., ]+", "_", name.lower())
     for kind, patterns in _DIRECTORY_PATTERNS.items():
         if any(re.fullmatch(pattern, plain) for pattern in patterns):
@@ -157,7 +155,7 @@ def _classify_directory(name: str) -> str | None:
 
 
 def _parse_name_labels(image: Path) -> Labels | None:
-    """A name that merely starts like Market-1501's is believed only if no person's directory contradicts it."""
+    """Return the labels in the file name. Raise if a person's directory contradicts a partial Market-1501 match."""
     name = parse_file_name(image.name)
     if name is None:
         return None
@@ -192,7 +190,7 @@ def _check_person_directories(images: Sequence[Path], is_only_source: bool) -> N
 
 
 def _check_msmt17_splits(images: Sequence[Path]) -> None:
-    """MSMT17 numbers its training people and its test people from 0000 alike."""
+    """Raise if `images` span MSMT17's training and test splits, which both number their people from 0000."""
     splits: dict[str, Path] = {}
     for image in images:
         name = parse_file_name(image.name)
@@ -206,12 +204,12 @@ def _check_msmt17_splits(images: Sequence[Path]) -> None:
 
 
 def infer_labels(images: Sequence[Path], whole: bool = True) -> list[Labels]:
-    """For paths relative to a source: from a data set's file name, or else with the top directory as the person.
+    """Return each image's labels: from a data set's file name, or else with the top directory as the person.
 
-    `whole` says that these are all the source's images, and not those of one of its directory_names.
+    `images` are relative to a source. `whole` is true if they are all of its images, and not one subdirectory's.
 
     Raises:
-        AmbiguousLayout: If a directory that would become a person may be something else.
+        AmbiguousLayoutError: If a directory that would become a person may be something else.
     """
     from_names = [_parse_name_labels(image) for image in images]
     in_directories = [

@@ -1,4 +1,4 @@
-"""Finding the face in a photo with YuNet (Wu, Peng and Yu, 2023) and aligning it."""
+"""Face detection with YuNet (Wu, Peng and Yu, 2023), and alignment."""
 
 import hashlib
 import threading
@@ -42,7 +42,7 @@ class FaceAligner:
         self._lock = threading.Lock()
 
     def detect_landmarks(self, image: np.ndarray) -> np.ndarray | None:
-        """The five points of the face with the largest area × score, if there is a face."""
+        """Return the (5, 2) landmarks of the face with the largest area × score, or None if there is no face."""
         for length in SEARCH_SIDES:
             factor = length / max(image.shape)
             small = cv2.cvtColor(_rescale_image(image, factor), cv2.COLOR_RGB2BGR)
@@ -57,7 +57,7 @@ class FaceAligner:
         image = read_image(path)
         if (points := self.detect_landmarks(image)) is None:
             raise ImageError(f"No face was found in {path}. Replace it or, for cropped faces, skip detection.")
-        # Warping does not average, so a large face is first shrunk to about its final size.
+        # Warping does not anti-alias, so a large face is first downscaled to about its final size.
         factor = min(1.0, float(np.linalg.norm(LANDMARKS.std(axis=0)) / np.linalg.norm(points.std(axis=0))))
         affine = np.linalg.lstsq(np.column_stack([LANDMARKS, np.ones(5)]), points * factor)[0].T
         flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP

@@ -45,7 +45,7 @@ def _load_arrays(path: Path) -> dict[str, np.ndarray]:
 
 
 def _format_column(values: np.ndarray, rows: int, name: str) -> list[str]:
-    """One value for each row, as text. It is empty where there is none."""
+    """Return `values` as `rows` strings. A missing value is an empty string."""
     if values.shape not in ((rows,), (rows, 1)):
         raise InputError(f"{name} has shape {values.shape}. Give one value for each of {rows} rows.")
     if values.dtype.kind == "M":
@@ -54,7 +54,7 @@ def _format_column(values: np.ndarray, rows: int, name: str) -> list[str]:
 
 
 def _check_precision(values: np.ndarray, name: str) -> None:
-    """Past its precision, a float gives neighbouring ids one value, and rounds times by minutes."""
+    """Raise if float `values` exceed their dtype's exact integer range, which merges ids and rounds times."""
     if values.dtype.kind == "f" and np.any(abs(values) > 2.0 ** (np.finfo(values.dtype).nmant + 1)):
         raise InputError(f"{name} is {values.dtype}, too coarse for numbers this large. Save it as int64 or text.")
 
@@ -78,7 +78,7 @@ def _create_samples(path: Path, columns: Mapping[str, list[str]], rows: int) -> 
 
 
 def read_features(path: Path) -> Source:
-    """A .npy file of rows, which stays on disk, or a .npz file with `features` and any of the other `ARRAYS`."""
+    """Read a .npy file of rows, memory-mapped, or a .npz file with `features` and any of the other `ARRAYS`."""
     arrays = _load_arrays(path)
     model_id = format_label(arrays.pop("model_id").ravel()[0]) if "model_id" in arrays else None
     names = list(arrays)
@@ -108,12 +108,12 @@ def read_features(path: Path) -> Source:
 
 
 def _match_bridge_rows(bridge: Source, gallery: Source, path: Path) -> list[int]:
-    """For each gallery row, the bridge's row with its key. Without keys in common, the rows pair off as they are."""
+    """Return the index of the bridge row with each gallery row's key. Without common keys, rows match by index."""
     gallery_keys, bridge_keys = ([sample.key for sample in domain.samples] for domain in (gallery, bridge))
     in_order = list(range(len(gallery_keys)))
     if any(map(is_row_key, gallery_keys + bridge_keys)):
         return in_order
-    if set(gallery_keys).isdisjoint(bridge_keys):  # Shrunk copies often have the same names in another directory.
+    if set(gallery_keys).isdisjoint(bridge_keys):  # Downscaled copies often keep their names in another directory.
         gallery_keys, bridge_keys = (_strip_common_directory(keys) for keys in (gallery_keys, bridge_keys))
     if set(gallery_keys).isdisjoint(bridge_keys):
         log.warning(f"{path} has none of the gallery's keys, so its rows are taken to be in the gallery's order.")
@@ -127,7 +127,7 @@ def _match_bridge_rows(bridge: Source, gallery: Source, path: Path) -> list[int]
 
 
 def _strip_common_directory(keys: list[str]) -> list[str]:
-    """Each key as a path from the directory that holds them all, without its extension."""
+    """Return each key relative to the keys' common directory, without its extension."""
     paths = [PurePosixPath(key.replace("\\", "/")) for key in keys]
     shared = 0
     while len({path.parts[: shared + 1] for path in paths}) == 1 and shared < len(paths[0].parts) - 1:
@@ -136,7 +136,7 @@ def _strip_common_directory(keys: list[str]) -> list[str]:
 
 
 def read_bridge(path: StrPath, gallery: Source) -> np.ndarray:
-    """The features of the shrunk gallery, of shape (gallery rows, values), put in the gallery's order by their keys."""
+    """Return the (gallery rows, dimensions) features of the downscaled gallery, in the gallery's order by key."""
     path = Path(path)
     if not path.is_file() or path.suffix.lower() not in FEATURE_SUFFIXES:
         raise InputError(f"--bridge {path} must be a .npy or .npz file of features. Check the path.")

@@ -54,7 +54,7 @@ class Feedback:
 
     @classmethod
     def read(cls, path: StrPath | None) -> Feedback:
-        """None gives no pairs. A row whose column `same` is blank has not been reviewed, and is skipped."""
+        """Read the file at `path`. None gives no pairs. A row whose `same` is blank is unreviewed, and is skipped."""
         if path is None:
             return cls()
         if next(read_text_lines(Path(path)), None) is None:
@@ -84,7 +84,7 @@ class FeedbackFile:
 
     @classmethod
     def read(cls, path: Path) -> FeedbackFile:
-        """A missing file has no rows."""
+        """Read the file at `path`. A missing file has no rows."""
         return cls(path, Table.read(path, COLUMNS))
 
     def list_pairs(self) -> list[MarkedPair]:

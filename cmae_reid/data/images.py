@@ -23,16 +23,16 @@ from cmae_reid.errors import ImageError, InputError
 log = logging.getLogger(__name__)
 
 MAX_PIXELS = 80_000_000
-CROP_PIXELS = 1 << 20  # A larger crop is shrunk as it is read. No descriptor looks at a tenth of this.
+CROP_PIXELS = 1 << 20  # A larger crop is downscaled on reading. No descriptor uses a tenth of this many pixels.
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF")
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff")
 # Archivers, file servers and desktops put thumbnails, deleted files and snapshots in these, or in hidden directories.
 SYSTEM_DIRECTORIES = {"__macosx", "@eadir", "@__thumb", "@recycle", "@recently-snapshot", "#recycle", "#snapshot"}
 SYSTEM_DIRECTORIES |= {"$recycle.bin", "system volume information", "lost+found", "~snapshot", "_thumbs", "thumbnails"}
-OUTLIER_SHARE = 0.005  # Of a deep image's values at each end. Hot and dead pixels must not decide its bit depth.
+OUTLIER_SHARE = 0.005  # Ignored at each end of the histogram, so hot and dead pixels do not set the bit depth.
 BIT_DEPTHS = (8, 10, 12, 14, 16, 24, 31, 32)
 
-# A crop with less spread than this in every channel, or none brighter than this, is blank but for a sensor's noise.
+# A crop is blank, apart from sensor noise, if every channel's standard deviation or its maximum is below these.
 BLANK_SPREAD, BLANK_BRIGHTNESS = 2.0, 12
 # Video is 4:3 or 16:9, or has one of these (width, height). A box around a person has neither.
 FRAME_SHAPES = (4 / 3, 16 / 9)
@@ -51,10 +51,10 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _large_image_lock = threading.Lock()  # So that memory does not grow with the number of threads.
-# In one block, a large image goes back to the system when it is freed. In Pillow's 16 MB blocks, each thread keeps one.
+# One large block is returned to the OS when it is freed. With Pillow's 16 MB blocks, each thread retains an image.
 Image.core.set_block_size(1 << 29)
 
-# Pillow warns of images a little over our limit, which we refuse with a message of our own, and of tags we never use.
+# Pillow warns of images slightly over MAX_PIXELS, which `_open_image` rejects, and of tags that are not used.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module=r"PIL\.Image")
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.(Image|TiffImagePlugin)")
 
@@ -68,7 +68,7 @@ def _list_directory(directory: Path) -> list[os.DirEntry[str]]:
 
 
 def find_images(directory: Path) -> list[Path]:
-    """Every image below a directory, sorted. Hidden files and directories are skipped.
+    """Return the sorted paths of the images under `directory`. Hidden files and directories are skipped.
 
     Symlinks are followed last, and only to directories not yet visited, so that a symlink changes no label.
     """
@@ -121,7 +121,7 @@ def _open_image(file: Path | io.BytesIO, name: object) -> Iterator[ImageFile.Ima
 
 
 def _read_orientation(image: Image.Image) -> int:
-    """The EXIF tag alone. Pillow's `exif_transpose` also writes the other tags back, and fails on odd ones."""
+    """Return the EXIF orientation. Pillow's `exif_transpose` also rewrites the other tags, and fails on bad ones."""
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # Viewers show an image with damaged EXIF as it is stored.
@@ -129,7 +129,7 @@ def _read_orientation(image: Image.Image) -> int:
 
 
 def _convert_to_uint8(values: np.ndarray) -> np.ndarray:
-    """From a deeper image. A file does not say how many of its bits the sensor filled, so its bright values do."""
+    """Scale `values` to uint8. Files omit the sensor's bit depth, so it is inferred from the brightest values."""
     if values.dtype.kind == "f":
         values = np.nan_to_num(values, nan=0, posinf=0, neginf=0)
     darkest, brightest = np.quantile(values, [OUTLIER_SHARE, 1 - OUTLIER_SHARE], method="nearest").tolist()
@@ -146,7 +146,7 @@ def _convert_to_uint8(values: np.ndarray) -> np.ndarray:
 
 
 def _convert_to_upright_rgb(image: Image.Image, shrink: bool) -> np.ndarray:
-    image.load()  # This turns a TIFF upright and removes its tag.
+    image.load()  # This applies a TIFF's orientation and removes the tag.
     turn = _UPRIGHT.get(_read_orientation(image))
     if image.mode.startswith(("I", "F")):
         image = Image.fromarray(_convert_to_uint8(np.asarray(image)))
@@ -158,16 +158,16 @@ def _convert_to_upright_rgb(image: Image.Image, shrink: bool) -> np.ndarray:
 
 
 def _decode_deep_colour(file: Path | io.BytesIO, image: Image.Image) -> Image.Image:
-    """Pillow keeps only the high byte of 16-bit colour, in which a 12-bit image is black."""
+    """Decode 16-bit colour with OpenCV. Pillow keeps only the high byte, which makes a 12-bit image black."""
     data = np.fromfile(file, np.uint8) if isinstance(file, Path) else np.frombuffer(file.getvalue(), np.uint8)
     pixels = cv2.imdecode(data, cv2.IMREAD_COLOR_BGR | cv2.IMREAD_ANYDEPTH)  # As RGB, OpenCV 4 garbles deep TIFF.
     return (
         image if pixels is None else Image.fromarray(_convert_to_uint8(pixels[..., ::-1]))
-    )  # OpenCV has turned it upright.
+    )  # OpenCV has applied the orientation.
 
 
 def _decode_image(file: Path | io.BytesIO, name: object, shrink: bool) -> tuple[np.ndarray, tuple[int, int]]:
-    """The pixels, and the (width, height) that the file holds."""
+    """Return the RGB pixels, and the (width, height) of the stored image."""
     with _open_image(file, name) as image:
         size = image.size
         excess = math.sqrt(image.width * image.height / CROP_PIXELS)
@@ -180,7 +180,7 @@ def _decode_image(file: Path | io.BytesIO, name: object, shrink: bool) -> tuple[
 
 
 def read_image(path: str | PathLike[str], shrink: bool = False) -> np.ndarray:
-    """The upright picture as (height, width, 3) RGB bytes, whatever its extension says.
+    """Return the image as (height, width, 3) uint8 RGB, with its orientation applied. The extension is ignored.
 
     With `shrink`, it has at most about `CROP_PIXELS`.
     """
@@ -188,18 +188,18 @@ def read_image(path: str | PathLike[str], shrink: bool = False) -> np.ndarray:
 
 
 def read_image_area(path: Path) -> int:
-    """The number of pixels, from the header alone."""
+    """Return the number of pixels, from the header alone."""
     with _open_image(path, path) as image:
         return image.width * image.height
 
 
 def is_blank(pixels: np.ndarray) -> bool:
-    """Whether (height, width, 3) bytes are all black or all of one colour, but for noise."""
+    """Return whether (height, width, 3) uint8 `pixels` are black or of one colour, apart from noise."""
     return bool(cv2.meanStdDev(pixels)[1].max() < BLANK_SPREAD or pixels.max() <= BLANK_BRIGHTNESS)
 
 
 def _validate_crop(pixels: np.ndarray, size: tuple[int, int], name: object) -> np.ndarray:
-    """Refuse an image that cannot show one person. Its code could still be a false match."""
+    """Return `pixels`, or raise if they are blank or a whole frame, whose code could be a false match."""
     if is_blank(pixels):
         raise ImageError(f"{name} is blank: it is all black, or all of one colour. Replace or remove it.")
     is_wide = pixels.shape[1] > pixels.shape[0]
@@ -214,12 +214,12 @@ def _validate_crop(pixels: np.ndarray, size: tuple[int, int], name: object) -> n
 
 
 def read_crop(path: Path) -> np.ndarray:
-    """`read_image` for a user's crop of a person. A huge one is shrunk, and a blank or a whole frame is refused."""
+    """Read a person's crop as `read_image` does with `shrink`. Raise `ImageError` for a blank or a whole frame."""
     return _validate_crop(*_decode_image(path, path, shrink=True), path)
 
 
 def decode_crop(data: bytes, name: str) -> np.ndarray:
-    """`read_crop` for the bytes of a file. `name` is for messages."""
+    """Decode a file's bytes, `data`, as `read_crop` does. `name` is for error messages."""
     return _validate_crop(*_decode_image(io.BytesIO(data), name, shrink=True), name)
 
 
@@ -234,7 +234,7 @@ def convert_to_three_channels(pixels: Any, name: str) -> np.ndarray:
 
 
 def convert_to_crop(image: Any) -> np.ndarray:
-    """`read_crop` for a path, a Pillow image, or an array that `convert_to_three_channels` accepts."""
+    """Return a crop, as `read_crop` does, from a path, a Pillow image or a `convert_to_three_channels` input."""
     if isinstance(image, str | PathLike):
         return read_crop(Path(image))
     if not isinstance(image, Image.Image):

@@ -1,4 +1,4 @@
-"""What manifests and feature files have in common: the names of their labels, and checks on the values."""
+"""Column names and value checks for the labels in manifests and feature files."""
 
 import re
 import unicodedata
@@ -8,7 +8,7 @@ from functools import lru_cache
 from cmae_reid.data.samples import Sample
 from cmae_reid.errors import InputError
 
-# As they read after `normalise_column_name`. Where a file has several names of one label, the label's own name wins.
+# Names as `normalise_column_name` returns them. If a file has several for one label, the key takes precedence.
 LABEL_NAMES = {
     "pid": ("pid", "pids", "person", "persons", "people", "personid", "personids"),
     "camid": ("camid", "camids", "cam", "cams", "camera", "cameras", "cameraid", "cameraids"),
@@ -29,12 +29,12 @@ _NAMES_LIKE_MISSING = {"Na", "Nan", "Nat"}
 
 
 def normalise_column_name(name: str) -> str:
-    """The name of a column or an array without its case, spaces and punctuation: Cam ID is camid."""
+    """Return `name` in lower case without spaces or punctuation: "Cam ID" becomes "camid"."""
     return "".join(filter(str.isalnum, name.lower()))
 
 
 def find_columns(provided: Sequence[str], requested: dict[str, tuple[str, ...]], source: object) -> dict[str, int]:
-    """For each of the `requested` that is there, its place among the `provided` names of columns or arrays."""
+    """Return the index in `provided` of each `requested` label that is present. `source` is for error messages."""
     names = [normalise_column_name(name) for name in provided]
     indices = {}
     for label, synonyms in requested.items():
@@ -50,7 +50,7 @@ def find_columns(provided: Sequence[str], requested: dict[str, tuple[str, ...]],
 
 
 def parse_label(text: str) -> str | None:
-    """A label as a spreadsheet or pandas wrote it. A column of whole numbers with gaps is often saved as 7.0."""
+    """Return the label in `text`, or None for a missing value. "7.0", from a column of floats, becomes "7"."""
     text = unicodedata.normalize("NFC", text.strip())
     whole, _, fraction = text.replace(",", ".").partition(".")
     if whole.removeprefix("-").isdecimal() and fraction == "0":
@@ -69,7 +69,7 @@ def canonicalise_label(label: str) -> str:
 
 
 def check_spellings(labels: Iterable[str | None], kind: str) -> None:
-    """Ann and ann, or 007 and 7, may be one `kind` of thing typed twice. Taking them for two would be wrong."""
+    """Raise if two `labels`, such as Ann and ann or 007 and 7, may be spellings of the same `kind` of entity."""
     spellings: dict[str, str] = {}
     for label in filter(None, dict.fromkeys(labels)):
         other = spellings.setdefault(canonicalise_label(label), label)
@@ -78,7 +78,7 @@ def check_spellings(labels: Iterable[str | None], kind: str) -> None:
 
 
 def check_tracks(samples: Iterable[Sample], source: object) -> None:
-    """A track shows one person. Two mean that its name was used again, as in a second video."""
+    """Raise if a track has two pids, which means that its name was reused, as in a second video."""
     people: dict[tuple[str | None, str], str] = {}
     for sample in samples:
         if sample.track is None or sample.pid is None:
@@ -93,7 +93,7 @@ def check_tracks(samples: Iterable[Sample], source: object) -> None:
 
 @lru_cache(1024)
 def normalise_camera_name(camid: str) -> str:
-    """One spelling for 2, 002, c2 and Cam_02."""
+    """Return the canonical form of `camid`: 2, 002, c2 and Cam_02 all become "2"."""
     folded = camid.strip().casefold()
     numbered = _NUMBERED_CAMERA.fullmatch(folded)
     return numbered[1] if numbered else folded

@@ -38,7 +38,7 @@ ROLES = {"gallery": "gallery", "probe": "probe", "probes": "probe", "query": "pr
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    """The header's place among the lines, its separator and its names."""
+    """Return the header's index in `lines`, its separator and its column names."""
     for path_names in PATH_NAMES:
         if header := find_header(lines, path_names):
             return header
@@ -48,7 +48,7 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
 
 
 def _spans_image_rows(cell: str) -> bool:
-    """A note may run over several lines, but not over lines that name images."""
+    """Return whether a multi-line `cell` has an image suffix after its first line, a sign of an unclosed quote."""
     later_lines = cell.partition("\n")[2].lower()
     return any(suffix in later_lines for suffix in SUFFIXES)
 
@@ -59,7 +59,7 @@ def _has_unclosed_quote(cells: list[str], lines: list[str]) -> bool:
 
 
 def _strip_cell(column: str, cell: str) -> str:
-    """A line break that a spreadsheet wrapped into a label is a space."""
+    """Return `cell` stripped. In any `column` but "path", line breaks become spaces."""
     return cell.strip() if column == "path" else " ".join(line.strip() for line in cell.strip().splitlines())
 
 
@@ -74,7 +74,7 @@ def _holds_file_names(lines: list[str], separator: str, header: list[str], colum
 
 
 def _read_records(path: Path) -> list[tuple[int, dict[str, str]]]:
-    """Each filled row below the header, as its line number and the cells of those `COLUMNS` that the file has."""
+    """Return each non-empty row below the header, as its line number and its cells of `COLUMNS`."""
     lines = [line.removesuffix("\n") + "\n" for line in read_text_lines(path)]
     header_index, separator, header = _find_header(path, lines)
     columns = find_columns(header, COLUMNS, path)
@@ -105,7 +105,7 @@ def _parse_rows(
             cells = next(rows)
         except StopIteration:
             return
-        except csv.Error:  # The quote ran on until the cell was too long.
+        except csv.Error:  # An unclosed quote made the cell exceed the field size limit.
             raise InputError(unclosed) from None
         record = {name: cells[position] if position < len(cells) else "" for name, position in columns.items()}
         if any(map(_spans_image_rows, cells)) or _has_unclosed_quote(
@@ -146,7 +146,7 @@ def _parse_sample(record: dict[str, str], directory: Path, resolve: Callable[[Pa
     written = record["path"].replace("\\", "/")
     image = Path(written).expanduser() if written.startswith("~/") else directory / written
     try:
-        # macOS takes é as one character or as two alike, so a list that was made there may have either.
+        # macOS treats NFC and NFD file names as equal, so a manifest written there may have either form.
         forms = (Path(unicodedata.normalize(form, str(image))) for form in ("NFC", "NFD"))
         found = image if image.is_file() else next(filter(Path.is_file, forms), None)
     except OSError as error:
@@ -154,12 +154,12 @@ def _parse_sample(record: dict[str, str], directory: Path, resolve: Callable[[Pa
     if found is None:
         raise InputError(f"there is no file {image}. Correct the path or remove the row.")
     pid, camid, track, time = (parse_label(record.get(name, "")) for name in LABEL_NAMES)
-    key = str(resolve(found.parent) / found.name)  # As the image's key is when it is given by itself.
+    key = str(resolve(found.parent) / found.name)  # The same key as when the image's path is given directly.
     return parse_span(Sample(key, pid, camid, track, None if time is None else parse_time(time), read_crop), record)
 
 
 def read_manifest(path: Path) -> dict[str | None, Source]:
-    """The images of each role that occurs: gallery, probe or train, or None if the manifest has no column of roles.
+    """Return the images of each role: gallery, probe or train, or None if the manifest has no `role` column.
 
     Relative paths start at the manifest's directory.
     """

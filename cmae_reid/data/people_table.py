@@ -32,7 +32,7 @@ class PeopleTable:
 
     @classmethod
     def read(cls, path: Path, link_columns: Collection[str]) -> PeopleTable:
-        """`link_columns` are those that `link` wrote. A missing file has no rows."""
+        """Read people.csv at `path`. `link_columns` are those that `link` wrote. A missing file has no rows."""
         table = Table.read(path, REQUIRED_COLUMNS)
         rows = table.filled_rows
         added_indices = _find_added_columns(table, link_columns)
@@ -55,7 +55,7 @@ class PeopleTable:
         return cls(path, numbers, unlinked_names, added_columns, added_cells)
 
     def check_annotated_rows(self, known_names: Collection[TrackName]) -> None:
-        """Refuse added cells whose track is not in `known_names`, as after a spreadsheet has rounded a long id."""
+        """Raise if a track with added cells is not in `known_names`, as after a spreadsheet has rounded a long id."""
         for camid, track in self.added_cells:
             if normalise_track_name((camid, track)) not in known_names:
                 raise InputError(

@@ -41,7 +41,7 @@ class ReviewFile:
 
     @staticmethod
     def has_signature(path: Path) -> bool:
-        """Return whether the file starts as `to_json` starts it."""
+        """Return whether the file starts with the prefix that `to_json` writes."""
         with path.open("rb") as file:
             return file.read(64).startswith(f'{{"{_TRACKS_KEY}": '.encode())
 

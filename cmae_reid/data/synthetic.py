@@ -1,4 +1,4 @@
-"""Drawn pedestrians, for the demo and for tests."""
+"""Synthetic pedestrians, for the demo and for tests."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from cmae_reid.data.trials import Benchmark, create_cross_resolution_benchmark
 
 CREDIT = "These people are synthetic: the program drew them. The figures say nothing about real images."
 PEOPLE, TRACK_CROPS = 100, 3
-OCCLUSION_RATE = 0.25  # The share of a track's crops in which something hides the legs.
+OCCLUSION_RATE = 0.25  # The fraction of a track's crops in which the legs are occluded.
 HEIGHT, WIDTH = 128, 48
 _CLOTHES = np.array(
     [(35, 35, 40), (120, 120, 125), (225, 225, 220), (45, 65, 120), (165, 45, 45), (60, 115, 75), (190, 165, 110)]
@@ -28,40 +28,40 @@ def draw_person(
 ) -> None:
     """Paint a person on a (128, 48, 3) float image, centred at `x`.
 
-    `facing` is 1 or -1, the side of any bag. `colour_spread` is how far clothes of one colour differ between people.
+    `facing` is 1 or -1, the side of any bag. `colour_spread` is the standard deviation of a clothing colour.
     """
     appearance = np.random.default_rng([seed, person])
     clothes = _CLOTHES[appearance.integers(len(_CLOTHES), size=4)] + appearance.normal(0, colour_spread, (4, 3))
-    shirt, trousers, pattern, multiset = clothes.tolist()
+    shirt, trousers, pattern, bag_colour = clothes.tolist()
     skin, hair = (np.array([[235, 185, 150], [110, 80, 55]]) * appearance.uniform(0.35, 1, (2, 1))).tolist()
-    build, waist, striped, carries = appearance.integers((8, 60, 0, 0), (13, 74, 3, 3)).tolist()
+    build, waist, stripe_choice, bag_choice = appearance.integers((8, 60, 0, 0), (13, 74, 3, 3)).tolist()
     for sign in (-1, 1):
         cv2.line(image, (x + 4 * sign, waist), (x + stride * sign, 119), trousers, 8)
         cv2.line(image, (x + build * sign, 28), (x + (build + stride // 2) * sign, 64), shirt, 4)
     cv2.rectangle(image, (x - build, 25), (x + build, waist), shirt, cv2.FILLED)
-    if striped == 0:
+    if stripe_choice == 0:
         for y in range(30, waist, 9):
             cv2.rectangle(image, (x - build, y), (x + build, y + 2), pattern, cv2.FILLED)
-    if carries == 0:
-        cv2.circle(image, (x + build * facing, 56), 7, multiset, cv2.FILLED)
+    if bag_choice == 0:
+        cv2.circle(image, (x + build * facing, 56), 7, bag_colour, cv2.FILLED)
     cv2.ellipse(image, (x, 14), (6, 9), 0, 0, 360, skin, cv2.FILLED)
     cv2.ellipse(image, (x, 11), (7, 7), 0, 180, 360, hair, cv2.FILLED)
 
 
 def draw_background(rng: np.random.Generator, height: int, width: int, patch: int = 20) -> np.ndarray:
-    """(height, width, 3) floats: blurred, nearly grey patches of about `patch` pixels."""
+    """Return a (height, width, 3) float image of blurred, nearly grey patches of about `patch` pixels."""
     grid = height // patch, math.ceil(width / patch)
     patches = rng.normal(125, 30, (*grid, 1)) + rng.normal(0, 10, (*grid, 3))
     return cv2.resize(patches, (width, height), interpolation=cv2.INTER_CUBIC)
 
 
 def add_sensor_noise(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Floats as the bytes that a sensor gives."""
+    """Return the float `image` with Gaussian noise added, as uint8."""
     return (image + rng.normal(0, 4, image.shape)).clip(0, 255).astype(np.uint8)
 
 
 def draw_pedestrian(person: int, camera: int, seed: int = 0) -> np.ndarray:
-    """One 128 × 48 view. Clothes belong to the person; pose, light and background to the view."""
+    """Return a 128 × 48 image. Clothes depend on `person`; pose, lighting and background also on `camera`."""
     view = np.random.default_rng([seed, person, 1 + camera])
     x, stride = view.integers((20, 2), (29, 10)).tolist()
     image = draw_background(view, HEIGHT, WIDTH)
@@ -72,23 +72,23 @@ def draw_pedestrian(person: int, camera: int, seed: int = 0) -> np.ndarray:
 
 
 def apply_far_lighting(image: np.ndarray, lamp: float | np.ndarray) -> np.ndarray:
-    """Floats as the far camera sees them: washed out, and the warmer the nearer to its lamp, from 0 to 1."""
+    """Return the float `image` desaturated, with less contrast, and tinted from shade (`lamp` 0) to warm (1)."""
     desaturated = 0.7 * image + 0.3 * image.mean(axis=2, keepdims=True)
     return (0.8 * desaturated + 20) * (_SHADE + lamp * (_LAMPLIGHT - _SHADE))
 
 
 def draw_track_crop(person: int, camera: int, step: int, seed: int = 0) -> np.ndarray:
-    """One 128 × 48 crop of a person's walk past the near camera, 0, or the far one, 1. Nothing is shrunk yet.
+    """Return one full-resolution 128 × 48 crop of a track. `camera` is 0 for the near camera and 1 for the far one.
 
-    The pose, the background, the light and the box's fit change from step to step, as they do along a track.
-    What makes it hard is that many people dress alike, each walk has its own daylight, and things get in the way.
+    The pose, the background, the lighting and the box's alignment vary with `step`, as they do along a track.
+    The difficulty comes from similar clothes, illumination that differs between tracks, and occlusion.
     """
     view = np.random.default_rng([seed, person, 1 + camera, 1 + step])
-    weather = np.random.default_rng([seed, person, 1 + camera])
+    track_rng = np.random.default_rng([seed, person, 1 + camera])
     x, stride = view.integers((18, 2), (31, 10)).tolist()
     image = draw_background(view, HEIGHT, WIDTH)
     draw_person(image, person, seed, x, stride, facing=1 - 2 * camera, colour_spread=4)
-    image *= weather.uniform(0.7, 1.2) * weather.normal(1, 0.07, 3)
+    image *= track_rng.uniform(0.7, 1.2) * track_rng.normal(1, 0.07, 3)
     if view.random() < OCCLUSION_RATE:
         image[view.integers(60, 100) :] = view.uniform(40, 200)
     top, bottom = view.integers(0, 12, 2)
@@ -104,7 +104,7 @@ def _draw_sample(seed: int, name: Path) -> np.ndarray:
 
 
 def load_synthetic(scales: Sequence[float], seed: int = 0) -> Benchmark:
-    """Each person has one track on the near camera, and one on the far camera, which shrinks it by the scales."""
+    """Create a benchmark with two tracks per person: on the near camera, and on the far one, downscaled by `scales`."""
     domains, reader = [], partial(_draw_sample, seed)
     for camera, camid in enumerate(("near", "far")):
         crops = product(range(PEOPLE), range(TRACK_CROPS))

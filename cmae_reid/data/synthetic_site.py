@@ -1,4 +1,4 @@
-"""Three videos of drawn people with a tracker's boxes, for the tutorial and for tests."""
+"""Three videos of synthetic people with a tracker's boxes, for the tutorial and for tests."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -60,8 +60,8 @@ def _render_frames(camera: str, person_ids: list[int], seed: int) -> Iterator[tu
 def film_site(output_directory: StrPath, person_count: int = 40, seed: int = 0) -> dict[str, dict[str, int]]:
     """Write near.mp4, hall.mp4 and far.mp4, in which the same people walk past, and a text file of boxes for each.
 
-    People are 128 pixels tall to the near camera, and 64 in the hall, which they pass in the same order. They are 32
-    to the far camera, whose order and illumination differ.
+    People are 128 pixels tall on the near camera and 64 on the hall camera, and appear in the same order on both. They
+    are 32 pixels tall on the far camera, whose order and illumination differ.
 
     Returns:
         For each camera, the person id of each track. The files do not contain these ids.

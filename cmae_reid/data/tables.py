@@ -1,4 +1,4 @@
-"""CSV files as people and spreadsheets write them: finding the header, and keeping text from becoming a formula."""
+"""User-edited CSV files: header detection, lossless rewriting and formula escaping."""
 
 import csv
 import io
@@ -11,7 +11,7 @@ from cmae_reid.data.labels import find_columns, normalise_column_name
 from cmae_reid.errors import InputError
 
 SEPARATORS = ",;\t|"
-MAX_HEADER_LINE = 50  # A title may stand above the header.
+MAX_HEADER_LINE = 50  # A title may precede the header.
 _CELL_START, _FORMULA = r"(?:^|(?<=[;\t|\r\n]))", r"""(?=[\s"]*[=+\-@])"""
 
 
@@ -21,7 +21,7 @@ def escape_formula(value: object) -> object:
 
 
 def read_text_lines(path: Path) -> Iterator[str]:
-    """The lines of a user's table."""
+    """Yield the lines of the UTF-8 file at `path`, or raise `InputError`."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             yield from file

@@ -50,7 +50,7 @@ _PERIOD_START, _PERIOD_END = datetime(2000, 1, 1), datetime(2004, 12, 31, 23, 59
 
 
 def parse_time(text: str, period_end: bool = False) -> float:
-    """Return the Unix timestamp of a date, a date and time, or a timestamp. The default zone is this machine's.
+    """Return the Unix timestamp of a date, a date and time, or a timestamp. The default zone is the local one.
 
     Args:
         period_end: Return the last instant of the year, month, day, hour or minute that `text` names, not the first.
@@ -74,7 +74,7 @@ def _check_range(parsed: datetime, text: str) -> None:
 
 
 def _check_local_time(parsed: datetime, text: str) -> None:
-    """Refuse a time without a zone that a daylight saving transition repeats or skips."""
+    """Raise if `parsed` has no zone, and a daylight saving transition repeats or skips it."""
     if parsed.tzinfo is not None:
         return
     first, second = (parsed.replace(fold=fold).timestamp() for fold in (0, 1))
@@ -177,7 +177,7 @@ def to_timestamp(time: Time | None, period_end: bool = False) -> float | None:
 
 
 def _convert_datetime(time: datetime) -> float:
-    """A naive `time` in a repeated hour is unambiguous only with `fold=1`, or if it is from `datetime.now()`."""
+    """Return the Unix timestamp. A naive `time` in a repeated hour needs `fold=1`, or to be near the current time."""
     if time.tzinfo is None and MIN_YEAR <= time.year <= MAX_YEAR:
         timestamp = datetime.combine(time.date(), time.time()).timestamp()  # pandas takes a naive Timestamp as UTC.
         if time.fold or abs(timestamp - datetime.now(UTC).timestamp()) < _CLOCK_TOLERANCE_SECONDS:
@@ -186,7 +186,7 @@ def _convert_datetime(time: datetime) -> float:
 
 
 def format_time(timestamp: float) -> str:
-    """Return ISO 8601 text in this machine's zone, with its offset, and with milliseconds if there are any."""
+    """Return ISO 8601 text in the local zone, with its offset, and with milliseconds if there are any."""
     clamped = min(round(timestamp, 3), _MAX_FORMATTABLE_TIMESTAMP)  # Galleries of format 3 can hold the year 9999.
     local = datetime.fromtimestamp(clamped, UTC).astimezone()
     return local.isoformat(timespec="milliseconds" if local.microsecond else "seconds")

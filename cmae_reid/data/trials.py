@@ -30,7 +30,7 @@ def split_in_half(people: int, seed: int, trial: int) -> Split:
 
 
 def split_into_folds(people: int, seed: int, trial: int) -> Split:
-    """Trials 0 to 4 are the folds of one partition, 5 to 9 those of the next, and so on."""
+    """Return one fold. Trials 0 to 4 are the folds of one partition, 5 to 9 those of the next, and so on."""
     order = np.random.default_rng([seed, trial // FOLDS]).permutation(people)
     test = np.sort(np.array_split(order, FOLDS)[trial % FOLDS])
     return Split(np.setdiff1d(order, test), test)
@@ -48,7 +48,7 @@ def find_dataset_directory(root: Path, nested: Sequence[str], content_pattern: s
 
 
 def list_paired_files(directories: Iterable[Path]) -> list[list[Path]]:
-    """For each directory, one image of every person, in one order. A file's name starts with its person's number."""
+    """Return one image per person for each directory, sorted by person. A file's name starts with that number."""
     views: Mapping[Path, dict[int, Path]] = {directory: {} for directory in directories}
     for directory, view in views.items():
         for path in find_images(directory):
@@ -75,7 +75,7 @@ class Trial:
     """The training people's samples, and the test people's.
 
     Attributes:
-        train_bridge: Real images in the probes' domain, row for row with `train_gallery`. Otherwise that is shrunk.
+        train_bridge: Real images in the probes' domain, row for row with `train_gallery`. If None, that is downscaled.
         galleries: Indices into `gallery`. If there are any, each is ranked by itself and the scores are averaged.
     """
 
@@ -87,7 +87,7 @@ class Trial:
     galleries: Sequence[np.ndarray] = ()
 
     def mask_labels(self, labels: Supervision) -> Trial:
-        """The same, with the training samples told everything, only their tracks, or nothing about who they show."""
+        """Return the trial with `mask_sample` applied to its training samples."""
         gallery, probes = (
             [mask_sample(s, labels) for s in domain] for domain in (self.train_gallery, self.train_probes)
         )
@@ -95,7 +95,7 @@ class Trial:
 
 
 def mask_sample(sample: Sample, labels: Supervision) -> Sample:
-    """Return the sample with its person, only its track, or neither. A person stands in for a missing track."""
+    """Return `sample` with its pid ("all"), only its track ("tracks") or neither. The track defaults to the pid."""
     if labels == "all":
         return sample
     return replace(sample, pid=None, track=(sample.track or sample.pid) if labels == "tracks" else None)
@@ -103,7 +103,7 @@ def mask_sample(sample: Sample, labels: Supervision) -> Sample:
 
 @dataclass(frozen=True)
 class Benchmark:
-    """`trial` gives the trial with that number. With `kinship`, verification is scored too."""
+    """A data set's trials. `get_trial` takes a trial's number. With `kinship`, verification is scored too."""
 
     title: str
     credit: str
@@ -114,12 +114,12 @@ class Benchmark:
 def create_single_shot_samples(
     paths: Sequence[Path], reader: Callable[[Path], np.ndarray] = read_image
 ) -> list[Sample]:
-    """Samples of which number i shows person i."""
+    """Return one sample per path, with its index as the pid."""
     return [Sample(str(path), f"{person:04}", reader=reader) for person, path in enumerate(paths)]
 
 
 def split_by_identity(gallery: Sequence[Sample], probes: Sequence[Sample], seed: int, number: int) -> Trial:
-    """Train on half of the people. Unlabelled images may show test people, so they are excluded."""
+    """Return a trial that trains on half the people. Unlabelled images may show test people, so are not trained on."""
     in_gallery, in_probes = (
         {sample.pid for sample in domain if sample.pid is not None} for domain in (gallery, probes)
     )
@@ -140,7 +140,7 @@ def split_by_identity(gallery: Sequence[Sample], probes: Sequence[Sample], seed:
 
 
 def downscale_probes(probes: Sequence[Sample], scales: Sequence[float], seed: int) -> list[Sample]:
-    """Each probe shrunk by one of the scales."""
+    """Return `probes`, each downscaled by a random one of `scales`."""
     return list(map(degrade_sample, probes, draw_probe_degradations(scales, len(probes), seed), strict=True))
 
 
@@ -151,7 +151,7 @@ def format_scaled_title(title: str, scales: Sequence[float]) -> str:
 def create_cross_resolution_benchmark(
     title: str, credit: str, gallery: Sequence[Sample], probes: Sequence[Sample], scales: Sequence[float], seed: int
 ) -> Benchmark:
-    """From two sharp views of people, of which the second is only ever seen shrunk."""
+    """Create a benchmark from two high-resolution views, of which `probes` is always downscaled by `scales`."""
     small = downscale_probes(probes, scales, seed)
     return Benchmark(
         format_scaled_title(title, scales), credit, lambda number: split_by_identity(gallery, small, seed, number)

@@ -34,7 +34,7 @@ class _LineLayout:
 
     @classmethod
     def infer(cls, lines: Iterable[list[str]]) -> _LineLayout:
-        """Boxes and keypoints have a constant length, apart from the id. The length of a mask's polygon varies."""
+        """Infer the layout. Boxes and keypoints have a constant length, apart from the id, and mask polygons do not."""
         lengths, tracked_parities = set(), {0, 1}
         for _, *values in lines:
             lengths.add(len(values))

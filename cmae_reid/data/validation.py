@@ -1,4 +1,4 @@
-"""Checks that a gallery and its probes belong together, and the right way round."""
+"""Checks that a gallery and its probes are consistent, and are not swapped."""
 
 import logging
 import os
@@ -17,15 +17,15 @@ from cmae_reid.errors import ImageError, InputError
 log = logging.getLogger(__name__)
 
 MEASURED_IMAGE_COUNT = 32  # Images of each domain.
-MIN_AREA_RATIO = 1.5  # In area. Two cameras of one resolution differ by less.
-MIN_DETAIL_RATIO = 4  # In the share of fine detail. Shrinking by 2 and enlarging again takes away more.
+MIN_AREA_RATIO = 1.5  # Two cameras of the same resolution differ by less.
+MIN_DETAIL_RATIO = 4  # Downscaling by 2 and upscaling again reduces the relative detail by more.
 
 
 def _measure_size_and_detail(domain: Source) -> tuple[float, float]:
-    """The median area, and the median share of contrast that is fine detail once all images have one size."""
+    """Return the median area and the median detail: the Laplacian's variance over the image's, at 128 × 48."""
     areas, details = [], []
     for sample in domain.samples[:: len(domain) // MEASURED_IMAGE_COUNT + 1]:
-        with suppress(ImageError):  # Whatever describes the images will name it.
+        with suppress(ImageError):  # Feature extraction reports the unreadable image.
             image = read_image(sample.key, shrink=True)
             areas.append(image.shape[0] * image.shape[1])
             method = cv2.INTER_AREA if image.shape[0] > 128 else cv2.INTER_CUBIC
@@ -35,7 +35,7 @@ def _measure_size_and_detail(domain: Source) -> tuple[float, float]:
 
 
 def _check_not_swapped(gallery: Source, probes: Source, any_sizes: bool) -> None:
-    """Larger probes alone prove nothing: they may have been enlarged from tiny ones."""
+    """Raise or warn if the probes have more detail than the gallery. Size is not enough: they may be upscaled."""
     (gallery_area, gallery_detail), (probe_area, probe_detail) = (
         _measure_size_and_detail(gallery),
         _measure_size_and_detail(probes),
@@ -51,7 +51,7 @@ def _check_not_swapped(gallery: Source, probes: Source, any_sizes: bool) -> None
 
 
 def _check_disjoint(gallery: Source, probes: Source) -> None:
-    """An image in both domains would match itself."""
+    """Raise if a file is in both domains, where it would match itself."""
     files = {os.path.realpath(sample.key) for sample in gallery.samples}
     for sample in probes.samples:
         if os.path.realpath(sample.key) in files:
@@ -96,7 +96,7 @@ def drop_gallery_copies(gallery: Source, probes: Source) -> Source:
 
 
 def check_domains(gallery: Source, probes: Source, any_sizes: bool = False) -> None:
-    """Refuse two domains that would teach a model something false. With `any_sizes`, a swap is only warned of."""
+    """Raise if the two domains are inconsistent. With `any_sizes`, an apparent swap is only a warning."""
     samples = [*gallery.samples, *probes.samples]
     check_spellings((sample.pid for sample in samples), "person")
     check_spellings((sample.camid for sample in samples), "camera")

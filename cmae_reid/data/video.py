@@ -33,7 +33,7 @@ _OPEN_OPTIONS = {
 
 
 class CorruptVideoError(InputError):
-    """A video ends before its header says, or cannot be decoded any further."""
+    """A video is shorter than its header declares, or cannot be decoded any further."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def _has_format_flag(container: Any, flag: av.format.Flags) -> bool:
 
 
 def _get_nominal_fps(container: Any) -> float:
-    """`average_rate` is the demuxer's default of 25 for an elementary stream, and the inverse time base for AVI."""
+    """Return the frame rate. `average_rate` is a default 25 for an elementary stream, and 1 / time base for AVI."""
     stream = container.streams.video[0]
     if container.format.name == "avi" or _has_format_flag(container, av.format.Flags.no_timestamps):
         return float(stream.guessed_rate or DEFAULT_FPS)
@@ -134,7 +134,7 @@ def _get_timestamp(frame: av.VideoFrame, container: Any) -> float | None:
 
 
 def _convert_to_upright_rgb(frame: av.VideoFrame) -> np.ndarray:
-    """Trackers read video through OpenCV, which applies the rotation tag."""
+    """Return RGB pixels with the rotation tag applied, as OpenCV applies it for trackers."""
     return np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
 
 
@@ -166,7 +166,7 @@ def _decode_frames(container: Any, path: Path, nominal_fps: float, fps: float | 
 
 
 def _decode_packet(packet: Any, skip_invalid: bool) -> list[av.VideoFrame]:
-    """A recording can start between keyframes. OpenCV, and so a tracker, counts from the first decodable frame."""
+    """Decode `packet`. A recording can start between keyframes, and OpenCV counts from the first decodable frame."""
     try:
         return packet.decode()
     except av.InvalidDataError:
@@ -213,12 +213,12 @@ def _has_incomplete_riff_chunk(path: Path) -> bool:
 
 
 def _get_natural_sort_key(path: Path) -> list[str | int]:
-    """frame2 sorts before frame10."""
+    """Return a key by which frame2 sorts before frame10."""
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path.stem)]
 
 
 def _parse_file_numbers(files: list[Path]) -> list[int]:
-    """Return the last number in each name, or nothing unless they ascend. A gap in consecutive numbers is an error."""
+    """Return the last number in each name, or [] unless they ascend. A gap in consecutive numbers is an error."""
     numbers = [int(found[-1]) for file in files if (found := re.findall(r"\d+", file.stem))]
     if len(numbers) < len(files):
         return []
