@@ -23,7 +23,7 @@ def _share_projection(projection: np.ndarray) -> Solution:
 
 
 def _compute_principal_axes(training: TrainingSet) -> np.ndarray:
-    """A rotation, after which a limit on the code's length drops the directions that matter least."""
+    """Return the principal axes by descending variance, so that truncating a code drops the least variance."""
     return compute_bottom_eigenvectors(-training.total_moment, training.width)
 
 
@@ -37,10 +37,10 @@ class Normalised:
 
 @dataclass(frozen=True)
 class XQDA:
-    """Liao et al., CVPR 2015: the directions in which different people differ more than the same person does."""
+    """Liao et al., CVPR 2015: the directions in which between-person variance exceeds within-person variance."""
 
     ridge: float
-    """A share of the rows' mean squared length, so that the value chosen for whole rows suits a band too."""
+    """A fraction of the rows' mean squared norm, so that the value selected for whole rows suits a band too."""
 
     def __call__(self, training: TrainingSet) -> Solution:
         ridge = self.ridge * np.trace(training.matching_scatter.high) / (training.matching_scatter.weight or 1)
@@ -85,7 +85,7 @@ class CCA:
 
 @dataclass(frozen=True)
 class Uncoupled:
-    """The paper's two auto-encoders with nothing between them. Their reconstructions are compared."""
+    """The paper's two auto-encoders without the coupling. Their reconstructions are compared."""
 
     dim: int
 
@@ -101,7 +101,7 @@ class Uncoupled:
 
 @dataclass(frozen=True)
 class Ridge:
-    """A regression from bridge rows to gallery rows, applied to probes. It shrinks towards leaving them alone."""
+    """A regression from bridge rows to gallery rows, applied to probes. It is regularised towards the identity."""
 
     ridge: float
 
@@ -152,7 +152,7 @@ class MatchedRows:
 
     @classmethod
     def from_training_set(cls, training: TrainingSet, basis: np.ndarray) -> MatchedRows:
-        """The matching pairs in this basis, or an even sample of them."""
+        """Return the matching pairs projected onto `basis`, evenly subsampled to at most `MAX_PAIRS`."""
         gallery, probe = (rows[:: len(rows) // MAX_PAIRS + 1] for rows in training.pairs.to_sparse().nonzero())
         high, low = (domain.astype(float) @ basis for domain in (training.gallery[gallery], training.probe[probe]))
         return cls(high, low, training.gallery_labels.pids[gallery])
@@ -164,16 +164,16 @@ class MatchedRows:
 
 
 def _sort_columns_by_norm(projection: np.ndarray) -> np.ndarray:
-    """The same distances, with the longest columns first."""
+    """Return a projection that gives the same distances, with its columns in descending order of norm."""
     axes, lengths, _ = np.linalg.svd(projection)
     return axes * lengths
 
 
 def compute_large_margin_loss(projection: np.ndarray, rows: MatchedRows, push: float) -> tuple[float, np.ndarray]:
-    """LMNN's loss and its gradient in the (values, values) projection.
+    """Return LMNN's loss, and its gradient with respect to the (values, values) `projection`.
 
-    Each row of a pair pulls its partner in. It pushes away every impostor of the other domain whose squared distance is
-    less than the partner's plus 1. `push` is the paper's μ.
+    The loss is each pair's squared distance, plus a hinge for every impostor of the other domain whose squared distance
+    is less than the pair's plus 1. `push`, the paper's μ, is the weight of the hinges.
     """
     distances = cdist(rows.gallery @ projection, rows.probe @ projection, "sqeuclidean")
     partner = distances.diagonal()
@@ -192,11 +192,11 @@ def compute_large_margin_loss(projection: np.ndarray, rows: MatchedRows, push: f
 
 @dataclass(frozen=True)
 class LMNN:
-    """Weinberger, Blitzer and Saul, NIPS 2005: large-margin nearest neighbours, by L-BFGS from the plain distance.
+    """Weinberger, Blitzer and Saul, NIPS 2005: large-margin nearest neighbours, by L-BFGS from the Euclidean metric.
 
     Attributes:
         directions: The size of the PCA basis.
-        iterations: With one pair for each person the minimum overfits, so stopping early is what regularises it.
+        iterations: With one pair for each person the minimum overfits, so early stopping is the regulariser.
     """
 
     directions: int
@@ -210,7 +210,7 @@ class LMNN:
             value, gradient = compute_large_margin_loss(values.reshape(width, width), rows, self.push)
             return value, gradient.ravel()
 
-        # The margin is 1, so the start sets the unit: partners begin that far apart on average.
+        # The margin is 1, so the initial scale sets the unit: matching pairs start at a mean squared distance of 1.
         start = np.eye(width) / np.sqrt(((rows.gallery - rows.probe) ** 2).sum(axis=1).mean() or 1)
         found = minimize(compute_loss, start.ravel(), jac=True, method="L-BFGS-B", options={"maxiter": self.iterations})
         return found.x.reshape(width, width)
@@ -225,7 +225,7 @@ class LMNN:
 def fit_bregman_metric(
     differences: np.ndarray, signs: np.ndarray, bounds: np.ndarray, slack: float, sweeps: int, tolerance: float
 ) -> np.ndarray:
-    """The A that minimises D(A, I) + slack × D(diag ξ, diag bounds), where D is the LogDet divergence.
+    """Return the A that minimises D(A, I) + slack × D(diag ξ, diag bounds), where D is the LogDet divergence.
 
     Each row v of `differences` constrains v'Av: to at most its ξ where its sign is 1, and at least ξ where it is -1.
     The constraints are met one at a time, each by the least change of A and its own ξ.
@@ -255,14 +255,14 @@ def fit_bregman_metric(
 
 @dataclass(frozen=True)
 class ITML:
-    """Davis et al., ICML 2007: the distance nearest to the plain one that keeps matches close and impostors far.
+    """Davis et al., ICML 2007: the metric nearest to the Euclidean that keeps matches close and impostors far.
 
-    Close and far are the 5th and the 95th percentile of the plain distances, as in their paper.
+    Close and far are the 5th and the 95th percentile of the Euclidean distances, as in their paper.
 
     Attributes:
         directions: The size of the PCA basis.
         slack: Their γ, the cost of moving a pair's bound.
-        impostors: How many non-matching pairs are drawn for each matching one.
+        strangers: The number of non-matching pairs that are drawn for each matching one.
     """
 
     directions: int

@@ -44,12 +44,12 @@ LABELLED = {
     "scdl": LABEL_FREE["normalised"],  # The linear step before its dictionaries.
 }
 ABLATIONS = {"no_bridge": {"alpha": 0.0, "blend": 0.0}, "one_encoder": {"tie": 1e6}}
-"""Our spectral model, less one part."""
+"""Overrides that each disable one component of the spectral model."""
 BASELINES = [*LABEL_FREE, *LABELLED, *ABLATIONS]
 
 
 class Baseline(CoupledEstimator):
-    """One of LABEL_FREE or LABELLED. It takes the best of its own parameters and of both distances."""
+    """One of LABEL_FREE or LABELLED. Cross-validation selects its parameters, and whether codes have unit length."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class Baseline(CoupledEstimator):
 
 
 class SparseBaseline(Baseline):
-    """SCDL, on the principal components of the normalised rows. It is not linear, so it has no bands or hubs."""
+    """SCDL, on the principal components of the normalised rows. It is non-linear, so bands and hubness are off."""
 
     def get_settings(self) -> SharedSettings:
         return replace(super().get_settings(), bands=1, hubness=0.0, dim=max(tuning.GRIDS["scdl"]["directions"]))
@@ -111,7 +111,7 @@ def _encode_fold(method: SCDL, training: TrainingSet, fold: Fold) -> FoldEmbeddi
 
 
 def create_baseline(method: str, model: CMAE) -> CoupledEstimator:
-    """One of BASELINES, with the settings and blocks of the model that it is compared with."""
+    """Return the baseline named `method`, one of BASELINES, with the settings and blocks of `model`."""
     if method not in ABLATIONS:
         kind = SparseBaseline if method == "scdl" else Baseline
         return kind(method, model.get_settings(), model.blocks, model.block_weights)

@@ -1,4 +1,4 @@
-"""Measuring a threshold: some people are enrolled, and the others' probes are impostors."""
+"""Open-set evaluation of a threshold: some people are enrolled, and the others' probes are impostors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,14 +19,14 @@ CURVE_RATES = np.geomspace(0.001, 1, 61)
 
 @dataclass(frozen=True)
 class OpenSetResult:
-    """Shares of searches, from 0 to 1, over all draws.
+    """Fractions of searches, from 0 to 1, over all draws.
 
     Attributes:
         false_match_rate: Of impostors' searches, those with an accepted entry.
         true_match_rate: Of enrolled people's searches, those with an accepted entry of that person.
-        expected_true_match_rate: What the answers predicted, or None.
-        best_true_match_rate: What the best threshold in hindsight gives at the requested rate.
-        curve: The same at each of CURVE_RATES.
+        expected_true_match_rate: The mean rate that the search results predicted, or None.
+        best_true_match_rate: The rate at the oracle threshold for the requested false match rate.
+        curve: The oracle rate at each of CURVE_RATES.
     """
 
     enrolled_count: int
@@ -55,7 +55,7 @@ def measure_open_set(
     """Search as `search` does, with each of `groups` of probes, in galleries of `enrolled_count` random people.
 
     By default half of the people in both domains are enrolled, with those who have no probe. Where cameras are known,
-    a search leaves out its own.
+    a search excludes the probe's camera.
     """
     groups = [rows for rows in groups if probes[rows[0]].pid is not None]
     enrolled_pids, probe_pids = ({sample.pid for sample in domain if sample.pid} for domain in (gallery, probes))

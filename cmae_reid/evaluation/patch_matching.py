@@ -28,7 +28,7 @@ MAX_ROWS = 32_000
 def align_patches(
     gallery: Sequence[np.ndarray], bridge: Sequence[np.ndarray], probe: Sequence[np.ndarray]
 ) -> list[np.ndarray]:
-    """Gallery, bridge and probe training rows, from grids in which image i shows person i.
+    """Return gallery, bridge and probe training rows, from grids in which image i shows person i.
 
     Each probe patch is paired with a mix of the patches in its own and nearby rows. The weights are similarities to
     the bridge's patches, which are as blurred as the probe's. Of more than MAX_ROWS patches, a sample is used.
@@ -50,9 +50,9 @@ def align_patches(
 
 
 def compute_adjacency_distances(probes: np.ndarray, gallery: np.ndarray) -> np.ndarray:
-    """(probe, gallery): the mean squared distance from each probe patch to its best match in nearby rows.
+    """Return (probes, gallery): the mean squared distance from each probe patch to its best match in nearby rows.
 
-    Patches count for more towards the centre column, where the person is.
+    Patches have more weight towards the centre column, where the person is.
     """
     _, rows, columns, width = probes.shape
     # Rows and columns go first, so that the minimum runs over whole contiguous planes.
@@ -76,7 +76,7 @@ class PatchBranch:
     """A second model that compares patches.
 
     Attributes:
-        weights: Of the patch score, once both are on one scale. Among several, held-out training people choose.
+        weights: Candidate weights of the rescaled patch score. One is selected on held-out training people.
         shortlist: In a larger gallery, only this many of the nearest images are rescored. The rest follow them.
     """
 
@@ -89,7 +89,7 @@ class PatchBranch:
     def fuse_scores(
         self, trial: Trial, image: np.ndarray, image_method: Callable[[Trial], np.ndarray]
     ) -> tuple[DistanceComparison, DistanceComparison, float]:
-        """The fused score, the patch score alone, and the patches' weight.
+        """Return the fused score, the patch score alone, and the patches' weight.
 
         `image` has the (probes, gallery) distances of the image model, which `image_method` gives for any trial.
         """
@@ -103,7 +103,7 @@ class PatchBranch:
         return DistanceComparison(fused), DistanceComparison(_rank_shortlist_first(patches, image)), weight
 
     def _fit_weight(self, trial: Trial, image_method: Callable[[Trial], np.ndarray]) -> float:
-        """The scale comes from people held out of training: on those it has seen, a model is overconfident."""
+        """Return the patch score's weight, fitted on held-out people because training distances are biased."""
         inner = _hold_out_third(trial)
         image = image_method(inner)
         patches = self._compute_distances(inner, image)
@@ -117,7 +117,7 @@ class PatchBranch:
         return float(scale * min(self.weights, key=compute_log_rank))
 
     def _compute_distances(self, trial: Trial, image: np.ndarray) -> np.ndarray:
-        """(probes, gallery) patch distances, which are NaN outside the shortlist."""
+        """Return (probes, gallery) patch distances, which are NaN outside the shortlist."""
         sharp, small = _read_images(trial.train_gallery), _read_images(trial.train_probes)
         rule = Bridge.from_probes(trial.train_probes, list(map(count_pixels, small)))
         bridge = list(map(rule.apply_random, sharp)) if trial.train_bridge is None else _read_images(trial.train_bridge)
@@ -147,7 +147,7 @@ class PatchBranch:
         return patches
 
     def _extract_grids(self, images: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Each image's (rows, columns, values) grid. They are kept, as every trial needs most of them again."""
+        """Return each image's (rows, columns, values) grid. Grids are cached, because trials share most images."""
         missing = [image for image in images if image.tobytes() not in self._grids]
         grids = (grid for batch in map_batches(self.describe, missing, "Describing patches") for grid in batch)
         for grid, image in zip(grids, missing, strict=True):
@@ -160,7 +160,7 @@ def _read_images(samples: Sequence[Sample]) -> list[np.ndarray]:
 
 
 def _encode_grid(encode: Callable[..., np.ndarray], *grids: np.ndarray | None) -> np.ndarray:
-    """The codes of a grid's patches, as a grid."""
+    """Return the codes of a grid's patches, as a grid."""
     provided = [grid for grid in grids if grid is not None]
     return encode(*(grid.reshape(-1, grid.shape[-1]) for grid in provided)).reshape(*provided[0].shape[:2], -1)
 
@@ -175,5 +175,5 @@ def _hold_out_third(trial: Trial) -> Trial:
 
 
 def _rank_shortlist_first(scores: np.ndarray, rest: np.ndarray) -> np.ndarray:
-    """The entries that have no score follow the others, in the order of `rest`."""
+    """Return `scores` with each NaN replaced so that it ranks last, in the order of `rest`."""
     return np.where(np.isfinite(scores), scores, np.nanmax(scores) + 1 + rest)

@@ -29,7 +29,7 @@ ALL_ENTRIES = slice(None)
 
 
 def _collect_labels(probes: Sequence[Sample], gallery: Sequence[Sample], entries: Entries) -> list[Labels]:
-    """As `evaluate` takes them."""
+    """Return the pids and then the camids of `probes` and of `gallery[entries]`, in `evaluate`'s order."""
     enrolled = [gallery[row] for row in np.arange(len(gallery))[entries]]
     pids: list[Labels] = [[sample.pid for sample in domain] for domain in (probes, enrolled)]
     return pids + [[sample.camid for sample in domain] for domain in (probes, enrolled)]
@@ -43,17 +43,17 @@ class CodeComparison:
     gallery: np.ndarray
 
     def compute_distances(self, probes: Entries = ALL_ENTRIES) -> np.ndarray:
-        """(these probes, gallery), squared."""
+        """Return the (selected probes, gallery) squared distances."""
         return euclidean_distances(self.probes[probes], self.gallery, squared=True)
 
     def compute_scores(
         self, probes: Sequence[Sample], gallery: Sequence[Sample], entries: Entries = ALL_ENTRIES
     ) -> Scores:
-        """Of the probes against these entries of the gallery."""
+        """Return the scores of `probes` against `gallery[entries]`."""
         return evaluate(self.probes, self.gallery[entries], *_collect_labels(probes, gallery, entries))
 
     def average_tracks(self, probes: Sequence[Sample]) -> CodeComparison:
-        """With one probe for each of `track_rows(probes)`: the mean of the track's codes."""
+        """Return a comparison with one probe, the mean code, for each group of `group_by_track(probes)`."""
         return CodeComparison(compute_track_means(self.probes, group_by_track(probes)), self.gallery)
 
 
@@ -75,7 +75,7 @@ class DistanceComparison:
 
 @dataclass(frozen=True)
 class TransitComparison:
-    """The codes' squared distances, less what a site model's transit times take off. Used like `CodeComparison`."""
+    """The codes' squared distances, minus a site model's transit bonuses. Used like `CodeComparison`."""
 
     codes: CodeComparison
     matcher: Matcher
@@ -96,7 +96,7 @@ Comparison = CodeComparison | DistanceComparison | TransitComparison
 
 
 def encode_test_set(matchers: Mapping[str, Matcher], gallery: Source, probes: Source) -> dict[str, CodeComparison]:
-    """Each matcher's codes. They take each batch in turn, so those that share a cache describe an image once."""
+    """Return each matcher's codes. They alternate on each batch, so a shared cache extracts features once."""
     gallery_codes, probe_codes = _encode_source(matchers, gallery, "gallery"), _encode_source(matchers, probes, "probe")
     return dict(zip(matchers, map(CodeComparison, probe_codes, gallery_codes, strict=True), strict=True))
 
@@ -123,7 +123,7 @@ MAX_RANK, HITS, EXAMPLES = 30, 10, 4
 
 @dataclass(frozen=True)
 class Example:
-    """A probe, the entries nearest to it, and its nearest true match with that one's rank."""
+    """A probe, its nearest entries, and its nearest true match with that match's rank."""
 
     probe: Sample
     hits: list[Sample]
@@ -137,7 +137,7 @@ class TrialResult:
 
     Attributes:
         metrics: In percent.
-        cmc: The share of probes matched within each rank up to MAX_RANK.
+        cmc: The fraction of probes matched within each rank up to MAX_RANK.
         ranks: Of each probe's first match, in the trial's first gallery. 0 is for a probe that has none.
         examples: A few probes for each heading of the report.
         roc: For kinship, the true accepts at FALSE_ACCEPT_RATES.
@@ -155,7 +155,7 @@ class TrialResult:
 
 
 def score_trial(comparison: Comparison, trial: Trial, impostors: np.ndarray | None = None) -> TrialResult:
-    """With `impostors`, probe i and entry i are one family, and verification is scored too."""
+    """Score one method on `trial`. With `impostors`, probe i and entry i are one family, and AUC is scored too."""
     galleries: Sequence[Entries] = trial.galleries
     if not galleries:
         galleries = [ALL_ENTRIES]
@@ -174,7 +174,7 @@ def score_trial(comparison: Comparison, trial: Trial, impostors: np.ndarray | No
 
 
 def draw_impostors(count: int, seed: int, trial: int) -> np.ndarray:
-    """For each of so many families, another. Every method meets the same ones."""
+    """Return a different family's index for each of `count` families. It depends on `seed` and `trial` only."""
     return (np.arange(count) + np.random.default_rng([seed, trial, 3]).integers(1, count, count)) % count
 
 
@@ -202,7 +202,7 @@ def _select_examples(
 
 
 def summarise_trials(title: str, note: str, outcomes: Mapping[str, Sequence[TrialResult]]) -> dict[str, Any]:
-    """What results.json holds, from each method's outcome in each trial."""
+    """Return the contents of results.json, from each method's `outcomes` in each trial."""
     return {
         "title": title,
         "note": note,
@@ -214,14 +214,14 @@ def summarise_trials(title: str, note: str, outcomes: Mapping[str, Sequence[Tria
 
 @dataclass(frozen=True)
 class Method:
-    """With no estimator, it is the plain cosine of the features."""
+    """An extractor and an estimator. With no estimator, the method is the cosine distance of the features."""
 
     extractor: Extractor
     estimator: CoupledEstimator | None
 
 
 def fit_methods(methods: Mapping[str, Method], trial: Trial) -> tuple[dict[str, Matcher], dict[str, float]]:
-    """Each method fitted on the training people, and the seconds that took once the images were described."""
+    """Fit `methods` on the training people. Return the matchers, and their fit times without feature extraction."""
 
     gallery, probes = Source(trial.train_gallery), Source(trial.train_probes)
     options = FitOptions(bridge=None if trial.train_bridge is None else Source(trial.train_bridge), calibrate=False)
@@ -240,6 +240,6 @@ def fit_methods(methods: Mapping[str, Method], trial: Trial) -> tuple[dict[str, 
 
 
 def add_fit_details(matcher: Matcher, scored: TrialResult, seconds: float = 0.0) -> TrialResult:
-    """The scores, with what the matcher recorded of its fit."""
+    """Return `scored` with `seconds`, and the parameters and objective that `matcher` recorded."""
     objective = matcher.record.get("details", {}).get("objective")
     return replace(scored, parameters=matcher.record.get("used", {}), objective=objective, seconds=seconds)

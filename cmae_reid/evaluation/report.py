@@ -39,7 +39,7 @@ METHOD_DESCRIPTIONS = {
 
 
 def _draw_plot(title: str, x_label: str, y_label: str, x: np.ndarray | None, curves: Mapping[str, np.ndarray]) -> str:
-    """Without `x`, the curves are over 0, 1, 2 and so on."""
+    """Return a line plot of `curves` as a data URL. If `x` is None, they are plotted against their indices."""
     figure = Figure(figsize=(5.4, 4), layout="constrained")
     axes = figure.add_subplot(title=title, xlabel=x_label, ylabel=y_label)
     for name, y in curves.items():
@@ -122,7 +122,7 @@ def render_report(
     config: str = "",
     open_set: Mapping[str, OpenSetResult] | None = None,
 ) -> bytes:
-    """The page for `results`. The examples come from the `first` trial, and each of `triplets` is three images."""
+    """Return report.html for `results`. Examples come from the `first` trial. Each of `triplets` is three images."""
     own_trials = outcomes["cmae"]
     return render_page(
         "report.html",

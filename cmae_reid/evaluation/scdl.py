@@ -21,7 +21,7 @@ TRAINING_SWEEPS, CODING_SWEEPS = 3, 30
 
 @compile_function(fastmath=True)
 def solve_lasso(gram: np.ndarray, targets: np.ndarray, sparsity: float, start: np.ndarray, sweeps: int) -> np.ndarray:
-    """Coordinate descent from `start` on a·gram·a − 2 a·target + sparsity |a|₁, for each row a of (rows, atoms).
+    """Minimise a·gram·a − 2 a·target + sparsity |a|₁ for each row a, by coordinate descent from `start`.
 
     scikit-learn's `sparse_encode` solves the same problem, but is slower at so few sweeps.
     """
@@ -40,7 +40,7 @@ def solve_lasso(gram: np.ndarray, targets: np.ndarray, sparsity: float, start: n
 
 
 def _update_atoms(atoms: np.ndarray, codes: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Each atom in turn at its best, given the others."""
+    """Return `atoms` after one pass of block coordinate descent, with each norm limited to 1."""
     atoms, gram, targets = atoms.copy(), codes.T @ codes, codes.T @ rows
     for atom in np.flatnonzero(gram.diagonal()):
         best = atoms[atom] + (targets[atom] - gram[atom] @ atoms) / gram[atom, atom]
@@ -64,11 +64,11 @@ class Dictionaries:
         )
 
     def rebuild_gallery(self, rows: np.ndarray) -> np.ndarray:
-        """(n, values) gallery rows from their own sparse codes, at unit length. Later columns of `rows` are dropped."""
+        """Reconstruct (n, values) gallery `rows` from their sparse codes, at unit length. Extra columns are dropped."""
         return l2_normalise(self._encode_sparsely(rows, self.gallery_atoms) @ self.gallery_atoms)
 
     def rebuild_probes(self, rows: np.ndarray) -> np.ndarray:
-        """(n, values) probe rows as they would look in the gallery, at unit length."""
+        """Map (n, values) probe `rows` to the gallery's domain, at unit length."""
         return l2_normalise(self._encode_sparsely(rows, self.probe_atoms) @ self.mapping @ self.gallery_atoms)
 
 
@@ -102,7 +102,7 @@ class SCDL:
     """Minimises over the codes, the atoms and the mapping in turn. No step raises the objective.
 
     Attributes:
-        directions: How many principal components the rows have. The caller reduces them.
+        directions: The number of principal components in each row. The caller reduces them.
         sparsity: λ, for rows of about unit length.
         coupling: γ.
         ridge: λw.
@@ -116,7 +116,7 @@ class SCDL:
     iterations: int = 15
 
     def fit(self, gallery: np.ndarray, probe: np.ndarray) -> tuple[Dictionaries, np.ndarray, np.ndarray]:
-        """From (pairs, values) rows: the dictionaries, and the (pairs, atoms) codes A and B."""
+        """Fit on (pairs, values) rows. Return the dictionaries, and the (pairs, atoms) codes A and B."""
         chosen = np.random.default_rng(0).permutation(len(gallery))[: self.atoms]
         # Atoms from the same pairs correspond, so W can start as the identity.
         high, low = l2_normalise(gallery[chosen]), l2_normalise(probe[chosen])
