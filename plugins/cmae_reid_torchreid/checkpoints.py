@@ -1,4 +1,4 @@
-"""Reading torchreid checkpoints: without running code from them, and without carrying on when they do not fit."""
+"""Reading torchreid checkpoints without executing code from them. A checkpoint that does not fit is an error."""
 
 import logging
 import warnings
@@ -73,7 +73,7 @@ def get_recorded_preprocessing(checkpoint: Mapping[str, Any]) -> Preprocessing |
 def load_weights(model: torch.nn.Module, source: str | Path, partial: bool = False) -> list[str]:
     """Load a path or hf://OWNER/REPOSITORY/FILE, and return the names of the weights that it did not supply.
 
-    Every layer but the classifier must be supplied. With `partial`, for layers about to be trained, half will do.
+    Every layer but the classifier must be supplied. With `partial`, for layers about to be trained, half is enough.
     """
     own = unwrap_module(model).state_dict()
     _, weights = read_checkpoint(source)
@@ -91,7 +91,7 @@ def load_weights(model: torch.nn.Module, source: str | Path, partial: bool = Fal
 
 
 def _identify_optimiser(group: Mapping[str, Any]) -> tuple[Any, ...]:
-    """What tells optimisers apart, and so decides which running averages they keep."""
+    """Return the traits of a parameter `group` that identify its optimiser, and so the state that it keeps."""
     return "betas" in group, "alpha" in group, bool(group.get("amsgrad")), "alpha" in group and not group["momentum"]
 
 
@@ -106,7 +106,7 @@ def _restore_averages(optimizer: torch.optim.Optimizer, saved: Mapping[str, Any]
 
 
 def _replay_schedule(scheduler: Any, epochs: int) -> None:
-    """Bring a schedule to where it stands after so many epochs."""
+    """Set `scheduler` to its state after `epochs` epochs."""
     if scheduler.last_epoch > epochs:
         scheduler.last_epoch = 0
         for group in scheduler.optimizer.param_groups:
@@ -120,7 +120,7 @@ def resume(source: str | Path, model: torch.nn.Module, optimizer: Any = None, sc
     """Restore a training run, and return the epoch to start from.
 
     The checkpoint gives the weights and the optimiser's running averages. The rate and the schedule are those of
-    `optimizer` and `scheduler`, taken up at that epoch.
+    `optimizer` and `scheduler`, advanced to that epoch.
     """
     checkpoint, weights = read_checkpoint(source)
     saved = checkpoint.get("optimizer") if optimizer is not None else None

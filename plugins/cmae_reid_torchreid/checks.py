@@ -1,7 +1,7 @@
 """Checks before a run starts, and the translation of torchreid's errors into messages that name their cause.
 
-torchreid checks its data and its samplers with bare assertions. The frames of the traceback still know what they were
-looking at, under the same names in both of its packages.
+torchreid validates its data and its samplers with bare assertions. The cause is recovered from the local variables in
+the traceback, which have the same names in both of its packages.
 """
 
 import traceback
@@ -20,7 +20,7 @@ from cmae_reid_torchreid.loaders import check_images, repair_dataset
 
 
 def get_target_name(name: str) -> str:
-    """What a target's files are called. A user's own set may be named by a path."""
+    """Return the name under which a target's results are saved. A custom data set's `name` may be a path."""
     return Path(name).resolve().name.removesuffix(".csv")
 
 
@@ -30,7 +30,7 @@ def check_metric(metric: str) -> None:
 
 
 def check_testing(engine: Any, options: Mapping[str, Any]) -> None:
-    """Every target can be scored and has a place for its results, and the model takes its images."""
+    """Check that every target can be scored, that its results can be written, and that the model takes its images."""
     check_metric(options["dist_metric"])
     labels = [get_target_name(name) for name in engine.test_loader]
     for name, loaders in engine.test_loader.items():
@@ -46,7 +46,7 @@ def check_testing(engine: Any, options: Mapping[str, Any]) -> None:
 
 
 def check_datasets(data_manager: Any, is_training: bool) -> None:
-    """The checks that need no model: every target can be scored, and every image that will be read decodes."""
+    """Check, without a model, that every target can be scored and that every image to be read decodes."""
     for name, loaders in data_manager.test_loader.items():
         query, gallery = (repair_dataset(loaders[split].dataset).data for split in ("query", "gallery"))
         _check_matches(name, query, gallery)
@@ -79,7 +79,7 @@ def _check_input_size(engine: Any, loader: Any) -> None:
 
 
 def check_training(engine: Any, options: Mapping[str, Any]) -> None:
-    """There are epochs to run and batches to fill them, and every training image decodes."""
+    """Check that there are epochs to run and at least one batch, and that every training image decodes."""
     start, end = options["start_epoch"], options["max_epoch"]
     if start >= end:
         raise InputError(
@@ -114,7 +114,7 @@ def _check_layers(model: torch.nn.Module, batch_size: int, options: Mapping[str,
 
 
 def format_cause(error: Exception) -> str:
-    """An error in one line. A bare assertion has no message, so its source stands in."""
+    """Return `error` as one line. For an assertion without a message, return its source line."""
     message = " ".join(str(error).split())
     if isinstance(error, AssertionError) and not message:
         message = (traceback.extract_tb(error.__traceback__)[-1].line or "").partition("#")[0].strip()
@@ -156,10 +156,10 @@ def _explain_error(error: Exception) -> str:
 
 @contextmanager
 def translate_torchreid_errors() -> Iterator[None]:
-    """Around the building of a data manager, a model and an engine."""
+    """Convert errors from building a data manager, a model or an engine to an `InputError` that names the cause."""
     try:
         yield
     except CMAEError:
         raise
-    except Exception as error:  # A wrong setting or a stray file can raise anything in there.
+    except Exception as error:  # An invalid setting or an unexpected file can make torchreid raise any type.
         raise InputError(_explain_error(error)) from error

@@ -46,7 +46,7 @@ class Data(Section):
     save_dir: str = "log"
     load_train_targets: bool = False
     layout: str | None = None
-    """Ours: the directory levels of a user's own set."""
+    """The directory levels of a custom data set. Stock torchreid does not have this key."""
 
 
 class Market1501(Section):
@@ -163,12 +163,12 @@ class TrainConfig(Section):
     loss: Loss = Loss()
     test: Test = Test()
     use_gpu: bool | None = None
-    """torchreid's script sets this itself, so a config that it printed has it. False keeps to the CPU."""
+    """torchreid's script sets this itself, so a config that it printed has it. False forces the CPU."""
     cmae: Stage = Stage(enabled=False)
 
 
 def check_config(config: TrainConfig) -> None:
-    """Refuse settings that are sound one by one, but that torchreid would ignore or fail on."""
+    """Raise for settings that are valid individually, but that torchreid would ignore or fail on."""
     if config.data.type == "video":
         raise InputError("data.type is video, but cmae-reid train works on images only. Use torchreid's own script.")
     for transform in config.data.transforms:
@@ -205,13 +205,13 @@ def _check_triplet(config: TrainConfig) -> None:
         )
 
 
-# A manifest may well be called train.csv.
+# The lookbehinds keep a manifest named train.csv from matching as a key.
 _KEY = re.compile(rf"use_gpu|({'|'.join(TrainConfig.model_fields)})(\.\w+)+(?<!\.csv)(?<!\.tsv)(?<!\.txt)")
 _SINGLE_FLAGS = ("--config-file", "--root", "--layout")
 
 
 def _build_parser() -> argparse.ArgumentParser:
-    """argparse, because torchreid's flags take several values each."""
+    """Return the parser. It uses argparse, because torchreid's flags take several values each."""
     parser = argparse.ArgumentParser("cmae-reid train", description="Train or test with torchreid, with the stage.")
     parser.add_argument("--config-file", help="a torchreid config, or a shipped one such as torchreid/train_viper_mlr")
     parser.add_argument("--root", help="the data root")
@@ -226,7 +226,7 @@ def _build_parser() -> argparse.ArgumentParser:
 
 
 def _move_flags_first(arguments: Sequence[str]) -> list[str]:
-    """Move the settings behind the flags, so that a flag with several values cannot take them for more of its own."""
+    """Move the KEY VALUE pairs after the flags, so that a multi-value flag does not consume them."""
     flags: list[str] = []
     pairs: list[str] = []
     remaining = iter(arguments)
@@ -240,7 +240,7 @@ def _move_flags_first(arguments: Sequence[str]) -> list[str]:
 
 
 def _set_default_datasets(config: TrainConfig) -> None:
-    """torchreid's default for either list is Market-1501. Where that is not there, one list serves for both."""
+    """Default `targets` to `sources`, or the reverse when testing, if torchreid's default, Market-1501, is absent."""
     data = config.data
     if Path(data.root, "market1501").expanduser().exists():
         return
@@ -256,7 +256,7 @@ def get_config_path(arguments: Sequence[str]) -> str | None:
 
 
 def read_config(arguments: Sequence[str]) -> TrainConfig:
-    """The config file, with the flags and the KEY VALUE pairs laid over it."""
+    """Return the config file's settings, overridden by the flags and the KEY VALUE pairs in `arguments`."""
     flags = vars(_build_parser().parse_args(_move_flags_first(arguments)))
     name = flags.pop("config_file")
     pairs = [word for word in flags.pop("pairs") if word != "--"]

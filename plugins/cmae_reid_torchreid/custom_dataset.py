@@ -20,7 +20,7 @@ Parts = dict[str, list[Sample]]
 
 
 def _find_split_directories(directory: Path) -> dict[str, Path]:
-    """The subdirectory for each role. They may lie one level down, as they do in Market-1501's archive."""
+    """Return the subdirectory for each role. They may be one level down, as in Market-1501's archive."""
     children = {child.name.lower(): child for child in directory.iterdir() if child.is_dir() and child.name[0] != "."}
     found = {}
     for role, names in SPLIT_DIRECTORIES.items():
@@ -32,7 +32,7 @@ def _find_split_directories(directory: Path) -> dict[str, Path]:
 
 
 def _read_directory(directory: Path, layout: str | None) -> list[Sample]:
-    """Market-1501's protocol leaves out its junk, which is named -1_…, and keeps its distractors."""
+    """Return the samples in `directory`. As in Market-1501's protocol, junk (-1_c…) is excluded, distractors not."""
     return [sample for sample in read_source(directory, layout).samples if not Path(sample.key).name.startswith("-1_c")]
 
 
@@ -44,7 +44,7 @@ def _read_splits(path: Path, layout: str | None) -> Parts:
 
 
 def _select_queries(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """Queries and gallery from one pool: the first image of each person on each camera is a query."""
+    """Split `samples` into queries and gallery. The first image of each person on each camera is a query."""
     firsts: dict[tuple[str | None, str | None], Sample] = {}
     for sample in samples:
         firsts.setdefault((sample.pid, sample.camid), sample)
@@ -60,7 +60,7 @@ def _fill_cameras(samples: Sequence[Sample], unknown: str) -> list[Sample]:
 
 
 def _split_samples(parts: Parts, split_id: int, seed: int) -> tuple[list[Sample], list[Sample], list[Sample]]:
-    """Training images, queries and gallery, with whatever the user has not divided divided here."""
+    """Return the training, query and gallery samples, creating any of these splits that `parts` lacks."""
     train, queries, gallery = (parts.get(role, []) for role in ("train", "probe", "gallery"))
     if queries and gallery:
         # Matches from the query's own camera do not count, so each domain is a camera where none is named.
@@ -84,9 +84,9 @@ def _number_labels(names: Sequence[str | None]) -> dict[str | None, int]:
 
 
 class CustomRows(NamedTuple):
-    """A user's own set. `site` has every training image, and `train` only those that torchreid can train on.
+    """A custom data set. `site` has every training image, and `train` only those that torchreid can train on.
 
-    torchreid refuses an empty training set. If no training image has a person, `train` has them all as DISTRACTOR_PID.
+    torchreid rejects an empty training set. If no training image has a person, `train` has them all as DISTRACTOR_PID.
     """
 
     train: list[Row]

@@ -49,11 +49,11 @@ _builders: dict[str, Callable[..., FileImageDataset]] = {}
 def _create_dataset(
     train: list[Row], query: list[Row], gallery: list[Row], options: dict[str, Any], **traits: Any
 ) -> FileImageDataset:
-    """`traits` are attributes of `Images`, or of torchreid's class, which reads them while it is being built."""
+    """Create a data set. `traits` are class attributes to override before torchreid's `__init__` reads them."""
     dataset: Any = object.__new__(FileImageDataset)
     vars(dataset).update(traits)
     dataset.__init__(train, query, gallery, **options)
-    if dataset.mode == "train":  # Summed with other sources, the images will be read by torchreid's endless loop.
+    if dataset.mode == "train":  # Summed with other sources, it uses torchreid's reader, which retries forever.
         check_images(dataset.train)
     return dataset
 
@@ -72,7 +72,7 @@ def _convert_trial(trial: Trial) -> tuple[list[Row], list[Row], list[Row]]:
 
 
 def _build_viper(scales: tuple[float, ...], root: str = "", split_id: int = 0, **options: Any) -> FileImageDataset:
-    """Camera A is the gallery. Camera B gives the queries, and is downscaled in training too."""
+    """Build VIPeR. Camera A is the gallery. Camera B is the queries, and is downscaled in training too."""
     camera_a, camera_b = list_viper_files(Path(root))
     small = map(cache_degraded_image, camera_b, draw_probe_degradations(scales, len(camera_b), SEED), strict=True)
     trial = split_by_identity(
@@ -82,7 +82,7 @@ def _build_viper(scales: tuple[float, ...], root: str = "", split_id: int = 0, *
 
 
 def _build_kinface(detector: str | None, root: str = "", split_id: int = 0, **options: Any) -> FileImageDataset:
-    """Aligned faces. Old parents are the gallery and children the queries; young parents appear only in training."""
+    """Build UB KinFace, aligned. Old parents are the gallery, children the queries, young parents the bridge."""
     load_aligner = cache(partial(FaceAligner, detector))  # Not needed once every face is in the cache.
 
     def align_faces(rows: list[Row]) -> list[Row]:
@@ -97,25 +97,25 @@ def _build_kinface(detector: str | None, root: str = "", split_id: int = 0, **op
 
 
 def _build_caviar(root: str = "", split_id: int = 0, **options: Any) -> FileImageDataset:
-    """The far camera gives the queries, at their native size. The gallery has all near images of each test person."""
+    """Build CAVIAR. The queries are far images at native size, and the gallery all near images of the test people."""
     return _create_dataset(*_convert_trial(load_caviar(Path(root), SEED).get_trial(split_id)), options)
 
 
 def find_query_cameras(dataset: Any) -> set[Any]:
-    """The queries' cameras, if the gallery has none of them and training has both them and others. Else nothing."""
+    """Return the query cameras if the gallery has none of them and training has them and others, or an empty set."""
     train, query, gallery = ({row[2] for row in rows} for rows in (dataset.train, dataset.query, dataset.gallery))
     return query if query.isdisjoint(gallery) and query < train else set()
 
 
 def _build_low_resolution(base: str, scales: tuple[float, ...], **options: Any) -> FileImageDataset:
-    """Another set with its queries shrunk.
+    """Build the data set `base` with its queries downscaled by `scales`.
 
-    If the queries have cameras of their own, those cameras are shrunk in training too. Otherwise a seeded half of
-    the training images is.
+    If the queries have cameras of their own, those cameras are downscaled in training too. Otherwise a seeded random
+    half of the training images is.
     """
     uncombined = options | {"combineall": False, "verbose": False}
     sharp = repair_dataset(torchreid.data.datasets.init_image_dataset(base, **uncombined))
-    train, query = sorted(sharp.train), sorted(sharp.query)  # Stock sets list their files in the disk's order.
+    train, query = sorted(sharp.train), sorted(sharp.query)  # Stock sets list their files in file system order.
     if far := find_query_cameras(sharp):
         to_shrink = [camid in far for _, _, camid, _ in train]
     else:
@@ -138,7 +138,7 @@ def _build_custom(path: Path, layout: str | None, split_id: int = 0, **options: 
 
 
 def find_unlabelled_source(data_manager: Any) -> str | None:
-    """Return the name of a source that is a user's own set and has no labelled training image."""
+    """Return the name of a source that is a custom data set and has no labelled training image."""
     for name in data_manager.sources:
         if getattr(_builders.get(name), "func", None) is _build_custom:
             dataset = _builders[name](mode="query", verbose=False)
@@ -148,7 +148,7 @@ def find_unlabelled_source(data_manager: Any) -> str | None:
 
 
 def _register_builder(name: str, builder: Callable[..., FileImageDataset]) -> str:
-    """torchreid calls whatever is registered, and refuses a name twice. So the name is looked up at each call."""
+    """Register `builder` as `name`. torchreid rejects a repeated name, so it dispatches through `_builders`."""
     if name not in _builders:
         try:
             torchreid.data.register_image_dataset(name, lambda **options: _builders[name](**options))
@@ -159,7 +159,7 @@ def _register_builder(name: str, builder: Callable[..., FileImageDataset]) -> st
 
 
 def register_low_resolution(base: str, scale: float | Sequence[float] = MLR) -> str:
-    """Give a registered image set a variant with shrunk queries, and return its name: BASE_mlr, BASE_x8 and so on."""
+    """Register a variant of `base` with downscaled queries, and return its name: BASE_mlr, BASE_x8 and so on."""
     scales = validate_scales(scale)
     name = f"{base}_mlr" if scales == MLR else f"{base}_x{'_'.join(f'{value:g}' for value in scales)}"
     if base == "viper":  # torchreid's own class draws unseeded splits and writes them into the data directory.
@@ -186,7 +186,7 @@ def register(*names: str, detector: str | None = None) -> None:
 
 
 def register_named(name: str, root: StrPath, layout: str | None) -> None:
-    """Make a name from the command line known: a directory or manifest in `root` or anywhere, or a variant of a set."""
+    """Register a command-line `name`: a directory or manifest, in `root` or as a path, or a variant of a data set."""
     if _is_reserved(name):
         return
     for path in (Path(root, name).expanduser(), Path(name).expanduser()):
@@ -199,6 +199,6 @@ def register_named(name: str, root: StrPath, layout: str | None) -> None:
 
 
 def _is_reserved(name: str) -> bool:
-    """Whether the name means a built-in set, or one that torchreid or the user's script registered."""
+    """Return whether `name` is a built-in data set, or one that torchreid or the user's script registered."""
     registry = vars(torchreid.data.datasets)["__image_datasets"]  # torchreid has no call that lists them.
     return name in (*VARIANTS, "caviar", "ub_kinface") or (name in registry and name not in _builders)

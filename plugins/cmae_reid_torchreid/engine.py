@@ -27,7 +27,7 @@ _RUN_DEFAULTS = {
 
 
 class StageMixin(torchreid.engine.Engine):
-    """Goes in front of any image engine. `CMAEStage.attach` does that."""
+    """A mixin that precedes an image engine in the MRO. `CMAEStage.attach` creates the combined class."""
 
     stage: Any
     """The `CMAEStage` that attached this class."""
@@ -35,7 +35,7 @@ class StageMixin(torchreid.engine.Engine):
     _run_arguments: dict[str, Any] | None = None
     """The arguments of the `run` in progress."""
     _extractors: ExtractorCache | None = None
-    """Those of the `test` in progress."""
+    """The extractors of the `test` in progress."""
 
     def check_run(self, **provided: Any) -> None:
         """Raise a `CMAEError` for anything that would stop a `run` with these arguments. Nothing is written."""
@@ -48,7 +48,7 @@ class StageMixin(torchreid.engine.Engine):
                 check_fit(self.stage.settings, self, loaders["query"].dataset)
 
     def run(self, *args: Any, **kwargs: Any) -> dict[str, dict[str, Scores]]:
-        """torchreid's `run`, returning the stage's results. Faults show before training, not after it."""
+        """Call torchreid's `run` and return the stage's results. Inputs are checked before training starts."""
         provided = dict(zip(_RUN_DEFAULTS, args, strict=False)) | kwargs
         self.check_run(**provided)
         self._run_arguments = _RUN_DEFAULTS | provided
@@ -57,7 +57,7 @@ class StageMixin(torchreid.engine.Engine):
                 self._scheds[name] = torch.optim.lr_scheduler.ConstantLR(optimizer, factor=1, total_iters=0)
         self.writer = self.writer or SummaryWriter(self._run_arguments["save_dir"])
         try:
-            # Outside test_only, torchreid refuses visrank and ignores rerank. `_evaluate` has both from `_running`.
+            # Outside test_only, torchreid rejects visrank and ignores rerank. `_evaluate` reads `_run_arguments`.
             super().run(**{name: value for name, value in provided.items() if name != "visrank"})
         finally:
             self.writer.close()
@@ -65,7 +65,7 @@ class StageMixin(torchreid.engine.Engine):
         return dict(self.stage.results)
 
     def forward_backward(self, data: Any) -> Any:
-        """One step, which stops the run as soon as the loss is not a number."""
+        """Run one training step, and raise `InputError` if a loss is not finite."""
         try:
             summary = super().forward_backward(data)
         except (IndexError, KeyError, RuntimeError, ValueError) as error:
@@ -87,7 +87,7 @@ class StageMixin(torchreid.engine.Engine):
         return summary
 
     def test(self, *args: Any, **kwargs: Any) -> Any:
-        """While training, the weights are saved first, so that an evaluation that fails loses nothing."""
+        """Call torchreid's `test`. During training, save the weights first, so that a failure does not lose them."""
         if self._run_arguments and not self._run_arguments["test_only"]:
             self._save_checkpoint(self.epoch, math.nan, self._run_arguments["save_dir"])
         self._extractors = ExtractorCache(self)
@@ -109,11 +109,11 @@ class StageMixin(torchreid.engine.Engine):
 
     @torch.no_grad()
     def extract_feature_array(self, images: torch.Tensor) -> np.ndarray:
-        """The engine's own features, (images, values), of a batch that has been through the test transform."""
+        """Return the engine's (images, values) features of `images`, a batch from the test transform."""
         return self.extract_features(images.cuda() if self.use_gpu else images).float().flatten(1).cpu().numpy()
 
     def _encode_target(self, name: str, queries: Any, entries: Any, rerank: bool) -> dict[str, QueryAndGallery]:
-        """The target's features under "none" and, with the stage on, its codes under "cmae"."""
+        """Return the target's features under "none" and, with the stage on, its codes under "cmae"."""
         if not self.stage.enabled:
             return {
                 "none": (extract_with_engine(self, queries, "query"), extract_with_engine(self, entries, "gallery"))
@@ -122,7 +122,7 @@ class StageMixin(torchreid.engine.Engine):
             self.stage.settings, self, self._extractors or ExtractorCache(self), queries, entries
         )
         self.stage.models[name] = model
-        # Re-ranking deals with hubs itself. Their penalty, the last value, would draw queries to one another.
+        # Re-ranking corrects hubness itself. The hubness term, the last column, would bias it to other queries.
         if rerank and model.record["used"]["hubness"]:
             query, gallery = (
                 replace(query, features=query.features[:, :-1]),

@@ -37,7 +37,7 @@ warnings.filterwarnings("ignore", category=UserWarning, module=r"torchreid\..*\.
 
 
 def _get_layer_shapes(weights: Mapping[str, torch.Tensor]) -> dict[str, tuple[int, ...]]:
-    """The shapes that tell architectures apart. A classifier's depend on the training set."""
+    """Return the shapes that identify an architecture. Classifiers are omitted: they depend on the training set."""
     return {name: tuple(value.shape) for name, value in weights.items() if value.ndim and "classifier" not in name}
 
 
@@ -46,9 +46,9 @@ def _list_classifiers(weights: Mapping[str, torch.Tensor]) -> set[str]:
 
 
 def detect_architecture(weights: Mapping[str, torch.Tensor]) -> str | None:
-    """The name of the torchreid model that has exactly these layers. Only their classifiers tell the PCBs apart."""
+    """Return the name of the torchreid model with exactly these layers, or None. PCBs differ only in classifiers."""
     names = vars(sys.modules[torchreid.models.build_model.__module__])["__model_factory"]
-    for name in sorted(names, key=lambda name: not name.startswith(("osnet", "resnet"))):  # The usual ones first.
+    for name in sorted(names, key=lambda name: not name.startswith(("osnet", "resnet"))):  # Common ones first.
         with torch.device("meta"):
             own = build_model(name).state_dict()
         if _get_layer_shapes(own) == _get_layer_shapes(weights) and (
@@ -88,14 +88,14 @@ class Checkpoints:
 
 @torch.no_grad()
 def create_checkpoint(module: torch.nn.Module, size: Sequence[int]) -> Any:
-    """Return what lets a saved model run `module` on a GPU, or None unless torchreid rebuilds the very same network."""
+    """Return the state with which a saved model runs `module` on a GPU, or None if torchreid cannot rebuild it."""
     module = unwrap_module(module)
     weights = {name: value.cpu() for name, value in module.state_dict().items()}
     if not type(module).__module__.startswith("torchreid.") or not (architecture := detect_architecture(weights)):
         return None
     arrays = {name: weights[name].float().numpy().copy() for name in _get_layer_shapes(weights)}
     images = torch.rand((1, 3, *size), generator=torch.Generator().manual_seed(0))
-    with torch.random.fork_rng(devices=[]):  # Building a network draws weights, which must not change the training.
+    with torch.random.fork_rng(devices=[]):  # Weight initialisation must not advance the training RNG.
         networks = copy.deepcopy(module).cpu(), Checkpoints.rebuild_model(architecture, arrays)
     expected, actual = (network.eval()(images) for network in networks)
     is_same = expected.shape == actual.shape and torch.allclose(expected, actual, atol=1e-4)

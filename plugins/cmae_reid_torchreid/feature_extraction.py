@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def get_stock_preprocessing(dataset: Any) -> Preprocessing | None:
-    """None unless the data set only reads its files, resizes them and normalises them, as torchreid's own do."""
+    """Return the preprocessing of `dataset` if it only reads, resizes and normalises, as stock ones do, or None."""
     steps = getattr(dataset.transform, "transforms", [])
     if [type(step) for step in steps] != [transforms.Resize, transforms.ToTensor, transforms.Normalize]:
         return None
@@ -41,7 +41,7 @@ class CustomFeatureModule(torch.nn.Module):
         super().__init__()
         held = {name: value for name, value in vars(engine).items() if isinstance(value, torch.nn.Module)}
         self.models = torch.nn.ModuleDict({name: unwrap_module(model) for name, model in held.items()})
-        self.copy_engine = lambda: copy.copy(engine)  # Copying a module leaves functions alone, and so the engine.
+        self.copy_engine = lambda: copy.copy(engine)  # `deepcopy` does not copy functions, so the engine is shared.
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         engine = self.copy_engine()
@@ -50,7 +50,7 @@ class CustomFeatureModule(torch.nn.Module):
 
 
 class EngineDescriptor(Descriptor):
-    """The engine itself, behind a test transform that no `Backbone` can stand in for. It gets no adapters."""
+    """Runs the engine itself, for a test transform that no `Backbone` can reproduce. It gets no adapters."""
 
     def __init__(self, engine: Any, transform: Any, width: int) -> None:
         self._engine, self._transform, self.blocks = engine, transform, (width,)
@@ -64,14 +64,14 @@ class EngineDescriptor(Descriptor):
 
 
 class ExtractorCache:
-    """An engine's model as it is at one evaluation. Its targets share the copy, and every row that it has given."""
+    """Extractors for an engine's model at one evaluation. Targets share the model's copy and its cached features."""
 
     def __init__(self, engine: Any) -> None:
         self._engine = engine
         self._extractors: dict[Preprocessing, Extractor] = {}
 
     def get_for_target(self, query: Any, gallery: Any) -> Extractor | None:
-        """For these two data sets, or None if only the engine can describe their images."""
+        """Return an extractor for `query` and `gallery`, or None if only the engine can extract their features."""
         preprocessing = get_stock_preprocessing(query)
         reason = "the engine reads or transforms test images in a way of its own"
         same = preprocessing == get_stock_preprocessing(gallery)

@@ -61,7 +61,7 @@ def extract_with_engine(engine: Any, loader: Any, name: str) -> SplitFeatures:
 
 
 def check_fit(settings: StageSettings, engine: Any, target: Any) -> None:
-    """Fit on random features with the real labels, which raises whatever the real fit would."""
+    """Fit on random features with the real labels, to raise the real fit's input errors early."""
     samples, rng = _select_samples(settings, engine, target), np.random.default_rng(0)
     _check_settings_apply(settings, samples, _fits_site(settings, engine, target))
     gallery, bridge, probes = (
@@ -73,7 +73,7 @@ def check_fit(settings: StageSettings, engine: Any, target: Any) -> None:
 
 
 def _check_settings_apply(settings: StageSettings, samples: TrainingSamples, is_site: bool) -> None:
-    """Refuse a setting that this target's fit would ignore."""
+    """Raise for a setting that this target's fit would ignore."""
     if is_site:
         defaults = Parameters().model_dump() | {"dim": settings.parameters.get("dim"), "select": False}
         given = settings.parameters | {"select": settings.select}
@@ -140,7 +140,7 @@ def _get_source(settings: StageSettings, engine: Any, target: Any) -> Any:
 
 
 def _fits_site(settings: StageSettings, engine: Any, target: Any) -> bool:
-    """Return whether labels are missing or hidden, and the images are the cameras' own, with none shrunk."""
+    """Return whether labels are missing or masked, and the target has neither scales nor a bridge camera."""
     source = _get_source(settings, engine, target)
     lacks_labels = settings.labels != "all" or any(sample.pid is None for sample in getattr(source, "site", ()))
     has_two_domains = settings.scales or getattr(target, "scales", None) or getattr(target, "bridge_camera", None)
@@ -172,7 +172,7 @@ def _fit_image_matcher(settings: StageSettings, samples: TrainingSamples, extrac
     adapts_afterwards = settings.adapters and samples.only_queries_are_small
     matcher = _fit_matcher(settings, samples, extractor, adapt=settings.adapters and not adapts_afterwards)
     if adapts_afterwards and matcher.extractor:
-        # Sharp images bypass adapters, so adding them after the encoders are fitted changes no gallery code.
+        # High-resolution images bypass adapters, so adding them after the encoders are fitted changes no gallery code.
         images = select_training_images(samples.gallery, Source([]), extractor)
         bridge = build_bridge(images, tuning.STAGE_SCALES)
         return replace(matcher, extractor=fit_adapters(matcher.extractor, images, bridge, settings.refine_steps))

@@ -1,7 +1,7 @@
 """Reading a torchreid data set as the core reads images, and correcting labels that torchreid misreads.
 
-torchreid turns several sources into one plain data set that reads each row's path, so a shrunk image or an aligned
-face has to be a file. Those files go in the cache.
+torchreid merges several sources into one base-class data set that reads each row's path, so a downscaled image or an
+aligned face has to be a file. Those files are stored in the cache.
 """
 
 import copy
@@ -33,14 +33,14 @@ from cmae_reid.extension import (
 
 Row = tuple[Any, ...]
 """(path, pid, camid, dsetid)"""
-MAX_PIXELS = 1 << 20  # Pixels.
+MAX_PIXELS = 1 << 20
 
-# Summing data sets keeps nothing but the rows, so where a cached file came from is remembered here.
+# Summing data sets keeps only the rows, so each cached file's original path is recorded here.
 _originals: dict[str, str] = {}
 
 
 def get_original_path(path: str) -> str:
-    """The file that a cached image was made from. Any other file is its own original."""
+    """Return the file from which the cached image `path` was derived, or `path` if it is not a cached image."""
     return _originals.get(path, path)
 
 
@@ -50,7 +50,7 @@ def _read_reduced(path: Path) -> np.ndarray:
 
 
 def create_sample(path: str, pid: str | None = None, camid: str | None = None) -> Sample:
-    """A row's file. A huge photo is reduced as it is read, because the stage holds hundreds of images at once."""
+    """Return a sample for `path`. It is reduced to `MAX_PIXELS` on reading, as the stage holds hundreds of images."""
     return Sample(
         str(path), pid, camid, reader=_read_reduced if read_image_area(Path(path)) > MAX_PIXELS else read_image
     )
@@ -65,7 +65,7 @@ def _get_file_version(path: str | Path) -> tuple[int, int]:
 
 
 def cache_derived_image(path: str | Path, kind: str, make: Callable[[Path], np.ndarray]) -> str:
-    """The file that holds `make(path)`. It is written once for each `kind` and each version of the original."""
+    """Return the path of a cached `make(path)`. It is written once for each `kind` and version of the original."""
     source = Path(path)
     digest = hashlib.sha256(repr((source.resolve(), _get_file_version(source))).encode()).hexdigest()[:16]
     target = get_cache_directory() / "images" / kind / f"{source.stem}.{digest}.png"
@@ -78,14 +78,14 @@ def cache_derived_image(path: str | Path, kind: str, make: Callable[[Path], np.n
 
 
 def cache_degraded_image(path: str | Path, degradation: Degradation) -> str:
-    """The image at its own small size, which is what chooses its adapters. torchreid's transform enlarges it."""
+    """Return the path of a downscaled copy. Its size selects the adapters, and torchreid's transform upscales it."""
     return cache_derived_image(
         path, f"small-x{degradation.scale:g}", lambda source: degradation.shrink(read_image(source))
     )
 
 
 def degrade_rows(rows: Sequence[Row], degradations: Sequence[Degradation | None]) -> list[Row]:
-    """The rows with their images shrunk, but for those whose degradation is None."""
+    """Return `rows` with the paths of downscaled copies. A row whose degradation is None is unchanged."""
 
     def degrade_batch(batch: Sequence[tuple[Row, Degradation | None]]) -> list[Row]:
         return [
@@ -125,13 +125,13 @@ class FileImageDataset(torchreid.data.ImageDataset):
     """
 
     scales: tuple[float, ...] | None = None
-    """What the set shrank its queries by."""
+    """The scales by which the queries were downscaled."""
     bridge_camera: int | None = None
     """The camera whose training images are a real bridge, as young parents are in kinship."""
     site: Sequence[Sample] = ()
-    """A user's own training images, unlabelled ones too, with their tracks, times and cameras' names."""
+    """A custom data set's training images, including unlabelled ones, with their tracks, times and camera names."""
     camera_names: Sequence[str] = ()
-    """A user's own name for each `camid`."""
+    """A custom data set's name for each `camid`."""
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         path, pid, camid, dsetid = self.data[index]
@@ -142,7 +142,7 @@ class FileImageDataset(torchreid.data.ImageDataset):
 
 
 def reads_plain_files(dataset: Any) -> bool:
-    """Whether each item is a row's file put through `dataset.transform`, and nothing else."""
+    """Return whether each item is exactly `dataset.transform` applied to a row's file."""
     kind = type(dataset)
     methods = "__getitem__", "__len__", "_transform_image"
     return kind is FileImageDataset or all(
@@ -151,7 +151,7 @@ def reads_plain_files(dataset: Any) -> bool:
 
 
 def _renumber_identities(dataset: Any) -> list[Row]:
-    """The classifier has one output for each person, and the loss takes a person's id as its index."""
+    """Return the rows with pids numbered from 0, because the loss uses a pid as an index into the classifier."""
     pids = {row[1] for row in dataset.data}
     if pids == set(range(len(pids))) and not any(isinstance(pid, float) for pid in pids):
         return dataset.data
@@ -162,13 +162,13 @@ def _renumber_identities(dataset: Any) -> list[Row]:
             "torchreid gave two people one id when it joined several sources, or used combineall. "
             "Number the training people of each data set from 0, with no gaps."
         )
-    # Sorted, so that a resumed run numbers them alike in whatever order the disk lists the files.
+    # Sorted, so that a resumed run assigns the same numbers regardless of file system order.
     numbers = {pid: number for number, pid in enumerate(sorted(pids, key=str))}
     return [(path, numbers[pid], camid, dsetid) for path, pid, camid, dsetid in dataset.data]
 
 
 def find_misread_cameras(rows: Sequence[Row]) -> dict[str, int]:
-    """Each file's true camera, if the rows merge cameras as torchreid's `_c(\\d)` merges c11 and c12. Else nothing."""
+    """Return each file's true camera if `rows` merge cameras, as torchreid's `_c(\\d)` does c11 and c12, or {}."""
     named = [_CAMERA_IN_NAME.match(Path(row[0]).name) for row in rows]
     digits = [match[1] for match in named if match]
     if len(digits) < len(rows):
@@ -182,7 +182,7 @@ def find_misread_cameras(rows: Sequence[Row]) -> dict[str, int]:
 
 
 def repair_dataset(dataset: Any) -> Any:
-    """A copy of a data set with true cameras and training ids from 0, which reads its files as `Images` does."""
+    """Return a copy with true cameras and training ids from 0, as a `FileImageDataset` if it reads plain files."""
     dataset = copy.copy(dataset)
     if reads_plain_files(dataset):
         dataset.__class__ = FileImageDataset
@@ -197,9 +197,9 @@ def repair_dataset(dataset: Any) -> Any:
 
 
 def repair_loader(loader: Any) -> Any:
-    """A loader with the same sampler and workers, over the `repair_dataset` data set."""
+    """Return a copy of `loader`, with the same sampler and workers, over `repair_dataset` of its data set."""
     loader = copy.copy(loader)
     vars(loader).update(
         dataset=repair_dataset(loader.dataset), _iterator=None
-    )  # A DataLoader refuses plain assignment.
+    )  # A DataLoader rejects plain assignment.
     return loader

@@ -2,8 +2,8 @@
 
 The modules estimate an enlarged image's original size from its pixels.
 
-Bilinear enlargement from n pixels leaves every line in a space of n dimensions, but for rounding to bytes. The
-smallest such space that holds an image's lines gives its own size.
+Bilinear upscaling from n pixels puts every line in an n-dimensional subspace, apart from rounding to uint8. The
+smallest such subspace that contains an image's lines gives its native size.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ GREEN = 1
 
 
 def distance_function(model: Matcher | CMAE) -> Callable[..., torch.Tensor]:
-    """A stand-in for `torchreid.metrics.compute_distance_matrix`, from raw query and gallery features."""
+    """Return a replacement for `torchreid.metrics.compute_distance_matrix` that encodes raw features first."""
     check_raw_features_allowed(model.has_adapters if isinstance(model, Matcher) else model.requires_adapters_)
 
     def compute_distance_matrix(input1: torch.Tensor, input2: torch.Tensor, metric: str = "euclidean") -> torch.Tensor:
@@ -46,7 +46,7 @@ def distance_function(model: Matcher | CMAE) -> Callable[..., torch.Tensor]:
 
 
 def _get_matcher(model: Matcher | CMAE) -> Matcher:
-    """A `CMAE` holds no adapters, so those of one that was loaded from an image model are read from its file."""
+    """Return `model` as a `Matcher`. A `CMAE` holds no adapters, so a loaded one is read again from its file."""
     if isinstance(model, Matcher):
         return model
     if model.path_ is None:
@@ -58,7 +58,7 @@ def _get_matcher(model: Matcher | CMAE) -> Matcher:
 
 
 class AdaptedBackbone(torch.nn.Module):
-    """A batch of preprocessed images in, features out, with the adapters that a fitted model has for their sizes."""
+    """Maps preprocessed images to features, applying a fitted model's adapters for each image's native size."""
 
     def __init__(self, backbone: torch.nn.Module, matcher: Matcher) -> None:
         super().__init__()
@@ -71,11 +71,11 @@ class AdaptedBackbone(torch.nn.Module):
         self.std = saved.network.preprocessing.std if saved else IMAGENET_STD
 
     def forward(self, images: torch.Tensor, areas: Areas = None, enlargement: float = 1) -> torch.Tensor:
-        """(n, width) features of (n, 3, height, width) images.
+        """Return (n, width) features of (n, 3, height, width) `images`.
 
         Args:
-            areas: The number of pixels that each had before the transform. By default it is read off the image.
-            enlargement: How many times that area had been enlarged already.
+            areas: Each image's pixel count before the transform. By default it is estimated from the image.
+            enlargement: The factor by which those areas had already been upscaled.
         """
         if not self.sets:
             return self._run_backbone(images, None)
@@ -93,7 +93,7 @@ class AdaptedBackbone(torch.nn.Module):
         return features[torch.tensor([index for indices in groups.values() for index in indices]).argsort()]
 
     def _run_backbone(self, images: torch.Tensor, adapters: AdapterSet | None) -> torch.Tensor:
-        """Always in evaluation mode: otherwise torchreid's models give class scores that depend on the batch."""
+        """Run the backbone in evaluation mode. In training mode, torchreid's models return batch-dependent logits."""
         network = unwrap_module(self.backbone)
         pending = {adapter.point.name: adapter for adapter in (adapters.adapters if adapters else ())}
         modes = {module: module.training for module in network.modules()}
@@ -144,7 +144,7 @@ class _Encoder(torch.nn.Module):
 
 
 class ProbeEncoder(_Encoder):
-    """A batch of preprocessed query images in, codes out. For `areas`, see `AdaptedBackbone`."""
+    """Maps preprocessed query images to codes. For `areas`, see `AdaptedBackbone`."""
 
     def __init__(self, backbone: torch.nn.Module, model: Matcher | CMAE) -> None:
         super().__init__(backbone, model)
@@ -158,7 +158,7 @@ class ProbeEncoder(_Encoder):
 
 
 class GalleryEncoder(_Encoder):
-    """The same for gallery images, optionally with their shrunk copies as `bridge`."""
+    """Maps preprocessed gallery images to codes, optionally with their downscaled copies as `bridge`."""
 
     cohort: torch.Tensor
 
@@ -187,31 +187,31 @@ class GalleryEncoder(_Encoder):
 
 LINES = 12
 MIN_LENGTH = 2
-MAX_SHARE = 0.7  # Of the enlarged length. A longer side is sharp, whatever its exact length.
+MAX_SHARE = 0.7  # Of the upscaled length. A longer native side counts as full resolution.
 ROUNDING = 0.25  # The mean squared error that rounding may leave. Pillow rounds twice, which gives up to 1/6.
 
 
 @cache
 def _build_subspaces(length: int) -> tuple[np.ndarray, np.ndarray]:
-    """The own lengths to try, and an orthonormal basis for each, side by side: (length, sum of those lengths)."""
-    own_lengths = np.arange(MIN_LENGTH, max(MIN_LENGTH, int(MAX_SHARE * length)) + 1)
+    """Return the candidate native lengths, and their orthonormal bases as (length, sum of those lengths)."""
+    native_lengths = np.arange(MIN_LENGTH, max(MIN_LENGTH, int(MAX_SHARE * length)) + 1)
     bases = []
-    for own in own_lengths.tolist():
+    for own in native_lengths.tolist():
         enlarged = Image.fromarray(np.eye(own, dtype=np.float32)).resize((own, length), Image.Resampling.BILINEAR)
         bases.append(np.linalg.qr(np.asarray(enlarged, float))[0])
-    return own_lengths, np.hstack(bases)
+    return native_lengths, np.hstack(bases)
 
 
 def _estimate_native_length(lines: np.ndarray) -> int:
     length = lines.shape[1]
     lines = lines[np.linspace(0, len(lines) - 1, LINES + 2).astype(int)[1:-1]]
-    own_lengths, bases = _build_subspaces(length)
-    held = np.add.reduceat(np.square(lines @ bases).sum(axis=0), np.cumsum(own_lengths) - own_lengths)
-    fits = np.square(lines).sum() - held <= ROUNDING * LINES * (length - own_lengths)
-    return int(own_lengths[fits.argmax()]) if fits.any() else length
+    native_lengths, bases = _build_subspaces(length)
+    held = np.add.reduceat(np.square(lines @ bases).sum(axis=0), np.cumsum(native_lengths) - native_lengths)
+    fits = np.square(lines).sum() - held <= ROUNDING * LINES * (length - native_lengths)
+    return int(native_lengths[fits.argmax()]) if fits.any() else length
 
 
 def estimate_native_area(channel: np.ndarray) -> int:
-    """The number of pixels that an image had, from one (height, width) channel of it in units of one byte."""
+    """Return an image's pixel count before upscaling, from one (height, width) `channel` on a scale of 0 to 255."""
     channel = channel.astype(float)
     return _estimate_native_length(channel.T) * _estimate_native_length(channel)

@@ -30,7 +30,7 @@ SINGLE_SHOT_RANKS = 50
 
 @dataclass(frozen=True)
 class SplitFeatures:
-    """The queries or the gallery of a target, compared by Euclidean distance between `rows`."""
+    """The queries or the gallery of a target, compared by Euclidean distance between `features`."""
 
     features: np.ndarray
     paths: list[str]
@@ -46,7 +46,7 @@ class Ranking:
         self._reranking = Reranking(query.features, gallery.features) if rerank else None
 
     def _iterate_blocks(self, queries: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """A few of these queries at a time, with their distances to the gallery."""
+        """Yield blocks of the indices `queries`, each with its distances to the gallery."""
         width = len(self.gallery.features)
         for part in iterate_chunks(len(queries), width, max(BLOCK, MIN_BLOCK_ROWS * width)):
             block = queries[part]
@@ -59,7 +59,7 @@ class Ranking:
         return self.query.pids[queries], self.gallery.pids, self.query.camids[queries], self.gallery.camids
 
     def compute_scores(self, single_shot: bool = False) -> Scores:
-        """`single_shot` is CUHK03's classic CMC, over galleries with one random image of each person."""
+        """Return the scores. `single_shot` selects CUHK03's CMC, over galleries with one random image per person."""
         scores = evaluate(self.query.features, self.gallery.features, *self._get_labels(slice(None)))
         matched = np.flatnonzero(scores.ranks)
         if self._reranking:
@@ -86,7 +86,7 @@ class Ranking:
         return total / len(matched)
 
     def find_nearest(self, k: int) -> Iterator[np.ndarray]:
-        """Each query's k nearest gallery rows, less those of its own person and camera."""
+        """Yield each query's `k` nearest gallery rows, excluding those of its own person and camera."""
         for queries, distances in self._iterate_blocks(np.arange(len(self.query.features))):
             for query, row in zip(queries, distances, strict=True):
                 own = (self.gallery.pids == self.query.pids[query]) & (self.gallery.camids == self.query.camids[query])
@@ -94,7 +94,7 @@ class Ranking:
                 yield order[~own[order]][:k]
 
     def draw_rankings(self, directory: Path, k: int, size: tuple[int, int]) -> None:
-        """One picture for each query: the image as the model saw it, then its nearest, framed green or red."""
+        """Write one image per query: itself at the model's input `size`, then its `k` nearest, framed green or red."""
 
         def draw_tile(path: str, colour: tuple[int, int, int]) -> Image.Image:
             image = Image.fromarray(read_image(Path(path))).resize(size, Image.Resampling.BILINEAR)
@@ -112,15 +112,15 @@ class Ranking:
             if name in names:
                 name = f"{name}-{query}"
             names.add(name)
-            image_data = directory / f"{name}.jpg"
-            with translate_write_errors(image_data):
-                sheet.save(image_data, quality=90)
+            image_path = directory / f"{name}.jpg"
+            with translate_write_errors(image_path):
+                sheet.save(image_path, quality=90)
 
 
 def report_results(
     results: Mapping[str, Scores], ranks: Sequence[int], directory: Path, writer: Any, epoch: int
 ) -> None:
-    """The table takes the place of the one that torchreid prints. The figures go to results.json and TensorBoard."""
+    """Print a table in place of torchreid's, and write the metrics to results.json and TensorBoard."""
     print("** Results **")
     print(" " * 6, "mAP".rjust(8), *(f"Rank-{rank}".rjust(8) for rank in ranks))
     for method, scores in results.items():

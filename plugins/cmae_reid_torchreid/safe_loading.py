@@ -32,7 +32,7 @@ _STORAGE_DTYPES = {
     "ByteStorage": torch.uint8,
     "BoolStorage": torch.bool,
 }
-# torchreid saves rank-1 as a NumPy scalar, which torch refuses by default.
+# torchreid saves rank-1 as a NumPy scalar, which torch rejects by default.
 _NUMPY_SCALAR: Any = np.float32(0).__reduce__()[0]
 _SAFE_GLOBALS: list[Any] = [
     _NUMPY_SCALAR,
@@ -59,7 +59,7 @@ def _rebuild_scalar(scalar_type: _ScalarType, data: str | bytes) -> float:
 
 
 def _encode_bytes(text: str, encoding: str = "latin1") -> bytes:
-    """Pickle protocol 2 stores bytes as Latin-1 text."""
+    """Return `text` as bytes. Pickle protocol 2 stores bytes as Latin-1 text."""
     return text.encode("latin1")
 
 

@@ -12,7 +12,7 @@ from cmae_reid_torchreid.training_samples import exclude_test_identities
 
 
 def create_camera_samples(dataset: Any, rows: Sequence[Row]) -> list[Sample]:
-    """Return the rows as samples. torchreid numbers cameras from 0, and `index` and `search` will not."""
+    """Return `rows` as samples with the camera names that `index` and `search` use, not torchreid's numbers."""
     samples = []
     for path, pid, camid, *_ in rows:
         if camera_names := getattr(dataset, "camera_names", ()):
@@ -24,7 +24,7 @@ def create_camera_samples(dataset: Any, rows: Sequence[Row]) -> list[Sample]:
 
 
 def select_site_samples(source: Any, target: Any, labels: Any) -> Source:
-    """Return the training images of `source`, less those of test people, with only the `labels` that are allowed."""
+    """Return the training images of `source`, without those of test people, with only the `labels` that are allowed."""
     tested = [*target.query, *target.gallery]
     samples = create_camera_samples(source, exclude_test_identities(source.train, tested))
     if site := getattr(source, "site", ()):

@@ -15,11 +15,11 @@ class CMAEStage:
 
     Args:
         enabled: If not, the engine gives torchreid's own figures.
-        scale: What training images are shrunk by. By default the target's own, or as the images' sizes show.
+        scale: The factor that downscales training images. By default the target's, or inferred from image sizes.
         fit_on: "target" for the target's training split, or "sources".
-        select: Whether cross-validation chooses the parameters. That suits a backbone that has not seen these people.
+        select: Whether cross-validation selects the parameters. Use it if the backbone was not trained on these people.
         adapters: Whether a copy of the backbone gets adapters for small images.
-        labels: What the stage is told of the training images: "all", only their "tracks", or "none".
+        labels: The training labels that the stage uses: "all", only "tracks", or "none".
         refine_steps: The gradient steps on the adapters, after their closed form.
         parameters: `solver` and any others of `CMAE`.
 
@@ -56,7 +56,7 @@ class CMAEStage:
         self.models: dict[str, Matcher] = {}
 
     def attach(self, engine: Any) -> Any:
-        """A copy of an image engine that has this stage. It shares the model, the optimiser and the data."""
+        """Return a copy of the image `engine` with this stage. It shares the model, the optimiser and the data."""
         if engine.datamanager.data_type != "image":
             raise InputError("The stage works on images, and this engine reads video. Use an ImageDataManager.")
         kind: Any = type(engine)

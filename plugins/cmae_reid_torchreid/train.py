@@ -85,7 +85,7 @@ class _Tee(io.TextIOBase):
 
 
 def _check_checkpoint_is_kept(config: TrainConfig, save_directory: Path) -> None:
-    """Refuse a run whose own checkpoints would replace the one that it starts from."""
+    """Raise if this run's checkpoints would overwrite `model.load_weights`."""
     if config.test.evaluate or not config.model.load_weights:
         return
     for epoch in range(config.train.start_epoch + 1, config.train.max_epoch + 1):
@@ -128,7 +128,7 @@ def train(arguments: Sequence[str]) -> dict[str, dict[str, Scores]]:
         "test_only": config.test.evaluate,
         "use_metric_cuhk03": config.cuhk03.use_metric_cuhk03,
     }
-    engine.check_run(**options)  # A refused run must not replace the config.yaml of the run before it.
+    engine.check_run(**options)  # A rejected run must not replace the config.yaml of the run before it.
     _check_checkpoint_is_kept(config, directory)
     _save_resolved_config(config, directory, get_config_path(arguments))
     log_file = directory / ("test.log" if config.test.evaluate else "train.log")

@@ -22,15 +22,15 @@ from cmae_reid_torchreid.custom_dataset import DISTRACTOR_PID
 from cmae_reid_torchreid.datasets import find_query_cameras
 from cmae_reid_torchreid.loaders import Row, create_sample, get_original_path
 
-COPIES_SEED = 0, 1  # Not one that a set draws its queries' scales from.
-INSPECTED_IMAGE_COUNT = 100  # Images that are enough to tell whether a side is small, or blurred.
+COPIES_SEED = 0, 1  # Differs from the seeds of the data sets' query scales.
+INSPECTED_IMAGE_COUNT = 100  # Enough images to estimate whether a domain is small or blurred.
 
 
 @dataclass(frozen=True)
 class TrainingSamples:
-    """The inputs of a fit. With no `scales` and no `bridge`, the gallery is shrunk to the probes' sizes.
+    """The inputs of a fit. With no `scales` and no `bridge`, the gallery is downscaled to the probes' sizes.
 
-    `only_queries_are_small` says that the backbone will meet sizes of image that training does not show.
+    `only_queries_are_small` is true if the queries include small images and the training set does not.
     """
 
     gallery: Source
@@ -41,7 +41,7 @@ class TrainingSamples:
 
 
 def exclude_test_identities(train: Sequence[Row], tested: Iterable[Row]) -> list[Row]:
-    """`combineall`, or a source that overlaps the target, puts test people among the training rows."""
+    """Return `train` without the people in `tested`, whom `combineall` or an overlapping source may have added."""
     files = {Path(get_original_path(row[0])).resolve() for row in tested}
     people = {pid for path, pid, *_ in train if Path(get_original_path(path)).resolve() in files}
     kept = [row for row in train if row[1] not in people]
@@ -51,7 +51,7 @@ def exclude_test_identities(train: Sequence[Row], tested: Iterable[Row]) -> list
 
 
 def _sample_rows(count: int, rows: Sequence[Row]) -> list[Row]:
-    """A seeded sample, which is the same in whatever order the disk lists the files."""
+    """Return a seeded sample of `count` rows, which is independent of file system order."""
     ordered = sorted(rows, key=lambda row: get_original_path(str(row[0])))
     return [ordered[index] for index in np.sort(np.random.default_rng(0).permutation(len(rows))[:count])]
 
@@ -77,10 +77,10 @@ def _select_kinship_samples(rows: Sequence[Row], far: set[Any], bridge_camera: i
 def select_training_samples(
     source: Any, target: Any, scales: Sequence[float] | None, input_size: Sequence[int]
 ) -> TrainingSamples:
-    """The samples that the stage learns from, out of the training rows of `source`.
+    """Return the stage's training samples, from the training rows of `source`.
 
-    Where the queries have cameras of their own, those cameras give the probes. Elsewhere the small images do or, with
-    none, shrunk copies of the gallery. No test image has a say in the samples or the scales.
+    If the queries have cameras of their own, the probes are from those cameras. Otherwise they are the small images or,
+    with none, downscaled copies of the gallery. No test image affects the samples or the scales.
     """
     rows = exclude_test_identities(source.train, [*target.query, *target.gallery])
     far = find_query_cameras(source)
@@ -91,7 +91,7 @@ def select_training_samples(
         sampled = _sample_rows(tuning.STAGE_IMAGES, list(chosen))
         return _create_samples(((get_original_path(path), *labels) for path, *labels in sampled), with_cameras)
 
-    # Only pairs across cameras count as matching. Where there are none, the cameras would hide every label.
+    # Only cross-camera pairs count as matching. If there are none, cameras are dropped so that the labels are used.
     with_cameras = len({(pid, camid) for _, pid, camid, _ in rows}) > len({pid for _, pid, _, _ in rows})
     gallery = sample_originals(row for row in rows if row[2] not in far)
     probes = sample_originals(row for row in rows if row[2] in far) if far else gallery
@@ -99,7 +99,7 @@ def select_training_samples(
         raise InputError(
             "Every training image is from the queries' cameras, so the stage has no gallery to learn from."
         )
-    # Pixels beyond those of the network's input are no more use to it.
+    # Resolution beyond the network's input size is discarded by the transform.
     sharp_area = min(
         np.quantile(_read_areas(sample.key for sample in gallery), tuning.SHARP_QUANTILE), math.prod(input_size)
     )
@@ -131,10 +131,10 @@ def _has_enough_small(is_small: np.ndarray) -> bool:
 
 
 def estimate_query_enlargement(queries: Sequence[Row], sharp: Sequence[Sample], scale: float) -> float:
-    """By what factor the queries' area was enlarged before we got them: that of `scale`, or 1.
+    """Return the factor by which the queries' area was upscaled beforehand: `scale` squared, or 1.
 
-    Large queries beside a scale are either small ones that were enlarged, which need the adapters, or sharp ones,
-    which the adapters would ruin. The detail that shrinking would take from them tells which.
+    Large queries are either upscaled small images, which need the adapters, or high-resolution ones, which the adapters
+    would degrade. The detail that they lose when downscaled by `scale` distinguishes the two.
     """
     degrade = Degradation(scale)
 
