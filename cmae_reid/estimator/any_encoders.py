@@ -1,4 +1,4 @@
-"""Any kind of fitted encoders, and reading one from its saved state."""
+"""The union of the fitted encoder types, and loading one from its saved state."""
 
 from typing import Any
 

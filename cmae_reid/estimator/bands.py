@@ -1,7 +1,7 @@
 """A separate model, in its own orthonormal basis, for each horizontal band of the image.
 
-A few hundred people say little about how the values of the head vary with those of the legs, and leaving that out
-gains more than it loses. The bands' codes are joined, so their squared distances add up.
+A few hundred people are too few to estimate the covariance between bands, such as head and legs, so omitting it
+improves accuracy. The bands' codes are concatenated, so their squared distances add up.
 """
 
 import math
@@ -35,7 +35,7 @@ class Band:
 
 
 def select_band_count(training: TrainingSet, provided: int | None) -> int:
-    """How many bands to cut the image into, unless the user gave a number."""
+    """Return the number of horizontal bands: `provided`, or the default for `training`."""
     if provided is None:
         return (
             tuning.BANDS if training.has_heights and len(training.paired_identities) <= tuning.MAX_BANDED_PEOPLE else 1
@@ -46,7 +46,7 @@ def select_band_count(training: TrainingSet, provided: int | None) -> int:
 
 
 def split_into_bands(normalised: TrainingSet, heights: np.ndarray | None, count: int) -> list[Band]:
-    """Global features, such as an embedding, form an extra band. Constant bands are dropped."""
+    """Return `count` bands, plus one for global features such as an embedding. Constant bands are dropped."""
     if count == 1 or heights is None:
         reduced, basis = reduce_dimensions(normalised, tuning.MAX_DIRECTIONS)
         return [Band(np.arange(normalised.width), basis, reduced)]
@@ -65,7 +65,7 @@ def split_into_bands(normalised: TrainingSet, heights: np.ndarray | None, count:
 
 
 def merge_projections(bands: Sequence[Band], solutions: Sequence[Solution], width: int, dim: int) -> list[np.ndarray]:
-    """The gallery's and the probes' (width, at most dim) projection, from a solution for each band."""
+    """Return the gallery's and the probes' (width, at most dim) projection, from a solution for each band."""
     if len(bands[0].columns) == width:
         return list(bands[0].basis.lift_solution(solutions[0], dim))
     shortened = truncate_projections([band.training for band in bands], solutions, dim)
@@ -81,7 +81,7 @@ def merge_projections(bands: Sequence[Band], solutions: Sequence[Solution], widt
 def truncate_projections(
     bands: Sequence[TrainingSet], solutions: Sequence[Solution], dim: int
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Each band's two projections into one shared code: the `dim` strongest directions of the bands' joined codes."""
+    """Return each band's two projections into one shared code: the top `dim` directions of the concatenated codes."""
     pairs = [(solution.gallery[:, :dim], solution.probe[:, :dim]) for solution in solutions]
     if len(pairs) == 1:
         return pairs
@@ -108,18 +108,18 @@ MAX_CACHED_VALUES = 1 << 26  # More coordinates than this are computed again whe
 
 
 class Basis:
-    """The features' own axes, for features that are narrow already."""
+    """The identity basis, for features that are already low-dimensional."""
 
     def project_rows(self, rows: np.ndarray) -> np.ndarray:
-        """(rows, directions), from (rows, width)."""
+        """Return the (rows, directions) coordinates of (rows, width) `rows`."""
         return rows
 
     def lift_projection(self, columns: np.ndarray) -> np.ndarray:
-        """A (directions, k) projection of coordinates, as a (width, k) projection of features."""
+        """Convert a (directions, k) projection of coordinates to a (width, k) projection of features."""
         return np.ascontiguousarray(columns, np.float32)
 
     def lift_solution(self, solution: Solution, dim: int) -> tuple[np.ndarray, np.ndarray]:
-        """The first `dim` columns of the gallery's and of the probes' projection, lifted."""
+        """Return the first `dim` columns of the gallery's and of the probes' projection, lifted."""
         return self.lift_projection(solution.gallery[:, :dim]), self.lift_projection(solution.probe[:, :dim])
 
 
@@ -158,7 +158,7 @@ class RowSpanBasis(Basis):
 
 
 def reduce_dimensions(training: TrainingSet, directions: int) -> tuple[TrainingSet, Basis]:
-    """The training rows as coordinates in at most so many directions, and the basis."""
+    """Return `training` as coordinates in a basis of at most `directions` directions, and that basis."""
     if training.width <= min(directions, max(tuning.FULL_BASIS_WIDTH, training.row_count)):
         return _apply_basis(training, Basis(), training.width)
     rows = _sample_evenly(training, tuning.BASIS_ROWS)

@@ -26,7 +26,7 @@ class NotFittedError(CMAEError, exceptions.NotFittedError):
 
 @dataclass(frozen=True)
 class SharedSettings:
-    """What a model shares with its baselines. `CMAE` describes each, and None leaves one to the training set."""
+    """Settings that a model shares with its baselines. `CMAE` documents each. None selects a data-driven default."""
 
     bands: int | None = None
     hubness: float | None = None
@@ -51,9 +51,9 @@ class CoupledEstimator(BaseEstimator):
     Attributes:
         params_: Every value that was used, chosen or given.
         encoders_: The normalisers and projections.
-        details_: Whatever else the solver exposes.
+        details_: The solver's additional outputs.
         held_out_: The chosen candidate's codes in each fold, if there was any cross-validation.
-        paired_people_: How many people had a matching pair.
+        paired_identity_count_: The number of people with a matching pair.
     """
 
     blocks: Sequence[int] | None
@@ -64,7 +64,7 @@ class CoupledEstimator(BaseEstimator):
 
     @property
     def accepts_pseudo_labels(self) -> bool:
-        """Whether the estimator may be refitted on matches that it found itself."""
+        """Whether the estimator may be refitted on its own pseudo-labels."""
         return False
 
     def with_defaults(self, defaults: dict[str, Any]) -> Self:
@@ -77,7 +77,7 @@ class CoupledEstimator(BaseEstimator):
         return self.set_params(dim=dim)
 
     def _list_candidates(self, training: TrainingSet, bands: int) -> list[Candidate]:
-        """With too few labelled people to choose, the first is used."""
+        """Return the candidates. With too few labelled people for cross-validation, the first is used."""
         raise NotImplementedError
 
     def _select_candidate(
@@ -106,8 +106,8 @@ class CoupledEstimator(BaseEstimator):
             probe: (m, width) features of images from the far camera.
             gallery_ids, probe_ids: The people, under names that hold in both domains.
             gallery_cams, probe_cams: The cameras. With them, only pairs across cameras count as matching.
-            heights: (width,). How far down the image each feature comes from: 0 to 1, or NaN for no one place.
-            gallery_tracks, probe_tracks: Runs of crops of one person. A name holds within its camera and side only.
+            heights: (width,). Each feature's vertical position, from 0 at the top to 1, or NaN for a global feature.
+            gallery_tracks, probe_tracks: The tracks. A track's name is unique only within its camera and domain.
         """
         labels = gallery_ids, probe_ids, gallery_cams, probe_cams
         return self.fit_training_set(
@@ -115,7 +115,7 @@ class CoupledEstimator(BaseEstimator):
         )
 
     def fit_training_set(self, training: TrainingSet, hold_out: bool = False) -> Self:
-        """`fit` for rows that have been checked already. `hold_out` fills `held_out_` even with nothing to choose."""
+        """Fit on validated `training` rows. `hold_out` fills `held_out_` even if there is only one candidate."""
         settings = self.get_settings()
         blocks, weightings = self._validate_blocks(training.width)
         bands = select_band_count(training, settings.bands)
@@ -140,7 +140,7 @@ class CoupledEstimator(BaseEstimator):
         length_share = float(np.mean([fold.length_share for fold in chosen.held_out] or 0.0))
         self.encoders_, self.details_ = reduction.solve_encoders(chosen.candidate, settings.dim, hubness, length_share)
         self.held_out_, self.paired_identity_count_ = chosen.held_out, len(training.paired_identities)
-        if hold_out and not chosen.candidate.unit_length:  # A fold's codes are not as long as this model's.
+        if hold_out and not chosen.candidate.unit_length:  # A fold's codes have a different scale from this model's.
             length = reduction.compute_training_norm(self.encoders_)
             self.held_out_ = [fold.rescale_codes(length) for fold in self.held_out_]
         self.params_ = chosen.candidate.parameters | {
@@ -154,7 +154,7 @@ class CoupledEstimator(BaseEstimator):
         return self
 
     def _validate_blocks(self, width: int) -> tuple[list[int], list[list[float]]]:
-        """The blocks' widths, and each weighting of them that is to be tried."""
+        """Return the blocks' widths, and the candidate weightings of them."""
         blocks = np.atleast_1d(width if self.blocks is None else self.blocks)
         if blocks.dtype.kind != "i" or blocks.ndim > 1 or blocks.sum() != width or blocks.min() < 1:
             raise InputError(f"blocks is {self.blocks}, but must be whole widths that add up to the rows' {width}.")
@@ -170,15 +170,15 @@ class CoupledEstimator(BaseEstimator):
         return self.encoders_
 
     def encode_gallery(self, rows: Any, bridge: Any = None) -> np.ndarray:
-        """(n, dim) codes of (n, width) sharp rows. With `blend`, their `bridge` rows' codes are mixed in."""
+        """Return (n, dim) codes of (n, width) sharp rows. With `blend`, their `bridge` rows' codes are mixed in."""
         return self._get_encoders().encode_gallery(rows, bridge)
 
     def encode_probe(self, rows: Any) -> np.ndarray:
-        """(n, dim) codes of (n, width) degraded rows, to compare with gallery codes by Euclidean distance."""
+        """Return (n, dim) codes of (n, width) degraded rows, to compare with gallery codes by Euclidean distance."""
         return self._get_encoders().encode_probe(rows)
 
     def get_arguments(self) -> dict[str, Any]:
-        """The arguments, with arrays as lists."""
+        """Return the constructor's arguments, with arrays as lists."""
         return {name: np.asarray(value).tolist() for name, value in self.get_params().items()}
 
     def get_record(self) -> dict[str, Any]:

@@ -26,28 +26,28 @@ from cmae_reid.stores.model_files import detect_file_kind, load_model_file, save
 class CMAE(Hyperparameters, CoupledEstimator):
     """Two coupled linear encoders that make gallery features and degraded probe features comparable. It takes arrays.
 
-    Whatever is not given is chosen, by cross-validation over the training people where there are enough. A value
-    fixes that one parameter, and a list gives values to choose among.
+    Parameters that are None are selected automatically, by cross-validation if there are enough training people. A
+    value fixes that one parameter, and a list gives values to choose among.
 
     Args:
         solver: "spectral", this project's extension, or "paper", the published objective.
         alpha: The weight of the bridge term.
-        noise: The strength of the marginalised noise. For "paper", the chance that a value is zeroed.
+        noise: The strength of the marginalised noise. For "paper", the probability that a value is zeroed.
         tie: Spectral: how strongly the two encoders are pulled together.
-        keep: Spectral: above 1, directions that the training rows say nothing about are kept.
+        keep: Spectral: above 1, directions with no variance in the training rows are kept.
         match: Spectral: the weight of the matching pairs.
         track: Spectral: the weight of the scatter within tracks.
-        whiten: Spectral: the weight of the scatter of all the probes, which stands in for tracks.
+        whiten: Spectral: the weight of the scatter of all the probes, a substitute for tracks.
         lambda1, lambda2: Paper: the weights of the matching and the non-matching pairs.
         directions: Paper: the size of the PCA basis.
-        hidden: Paper: the hidden layer's size as a share of `directions`, up to `dim`.
-        blend: The share of a gallery code that comes from its bridge row.
+        hidden: Paper: the hidden layer's size as a fraction of `directions`, up to `dim`.
+        blend: The weight, from 0 to 1, of the bridge row's code in a gallery code.
         unit_length: Whether codes are scaled to length 1, which makes their distance a cosine.
         max_length: Without `unit_length`, longer codes are scaled down to this. 0 sets no limit.
         bands: Spectral: how many horizontal bands of the image get a model of their own. It needs `heights`.
         hubness: Spectral: the penalty for gallery codes that lie near many probes. It takes one value of the code.
-        dim: The most values in a code.
-        blocks: The widths of the feature blocks, which are normalised apart.
+        dim: The maximum code dimension.
+        blocks: The widths of the feature blocks, which are normalised separately.
         block_weights: Each block's share of the squared length, or a list of such lists to choose among.
         folds: For cross-validation: 3, or 5 for "paper".
         choose_by: What cross-validation compares: "rank" for search, or "auc" for verifying pairs.
@@ -57,7 +57,7 @@ class CMAE(Hyperparameters, CoupledEstimator):
         params_: Every value that was used, chosen or given. `CMAE(**params_)` fits the same model.
         encoders_: The normalisers and projections.
         details_: What the paper's solver adds, which `Mh_`, `P_` and `objective_` read.
-        requires_adapters_: Whether it was loaded from a model with adapters, and so refuses raw features.
+        requires_adapters_: Whether it was loaded from a model with adapters, and so rejects raw features.
         path_: That model's file, from which `ProbeEncoder` and `GalleryEncoder` read the adapters.
     """
 
@@ -148,7 +148,7 @@ class CMAE(Hyperparameters, CoupledEstimator):
         return self._get_paper_detail("objective")
 
     def decode(self, codes: Any) -> np.ndarray:
-        """The paper's full-size outputs, Ml P Mh' x or Ml Ml' y. They have the same distances as the codes."""
+        """Return the paper's full-size outputs, Ml P Mh' x or Ml Ml' y, which have the same distances as `codes`."""
         return validate_matrix(codes, "codes", self.Ml_.shape[1]) @ self.Ml_.T
 
     @classmethod

@@ -22,11 +22,11 @@ from cmae_reid.parallel import map_tasks
 
 @dataclass(frozen=True)
 class Fold:
-    """A fold's training rows, and its test rows of unseen and of returning identities.
+    """A fold's training rows, and its test rows of unseen and of seen identities.
 
     Attributes:
         unseen: The rows of identities that are not in the training rows.
-        returning: For some people in the fit, their gallery rows and one probe that was kept out of it.
+        seen: For some training people, their gallery rows and one probe that was held out of training.
     """
 
     train: RowIndices
@@ -35,7 +35,7 @@ class Fold:
 
     @property
     def test(self) -> RowIndices:
-        """The unseen people's rows, and then those of the returning people."""
+        """The `unseen` rows, followed by the `seen` rows."""
         return RowIndices(*map(np.concatenate, zip(self.unseen, self.seen, strict=True)))
 
 
@@ -74,7 +74,7 @@ def make_folds(training: TrainingSet, count: int, seed: int) -> list[Fold]:
 
 
 def _hold_back_probes(owners: np.ndarray, people: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A mask over the probes, with one of each of these people who has several."""
+    """Return a mask over the probes that selects one probe of each of `people` who has several."""
     surplus = np.zeros(len(owners), bool)
     for person in people:
         if len(rows := np.flatnonzero(owners == person)) > 1:
@@ -83,7 +83,7 @@ def _hold_back_probes(owners: np.ndarray, people: np.ndarray, rng: np.random.Gen
 
 
 def sample_identities(gallery: EncodedLabels, probe: EncodedLabels, rng: np.random.Generator, limit: int) -> RowIndices:
-    """At most `limit` rows of each domain, sampled by identity, with a cap on each one's rows.
+    """Return at most `limit` rows of each domain, sampled by identity, with a cap on each one's rows.
 
     People with matching pairs come first, in the same order in both domains.
     """
@@ -111,12 +111,12 @@ def _sample_domain(domain: EncodedLabels, paired: np.ndarray, rng: np.random.Gen
 
 @dataclass(frozen=True)
 class FoldEmbeddings:
-    """The codes of `fold.test`, from a model that was fitted on `fold.fitted`.
+    """The codes of `fold.test`, from a model that was fitted on `fold.train`.
 
     Attributes:
         unblended: Where `gallery` is blended with the bridge, its codes without that.
-        fitted_length: Without unit length, the median length of the fitted people's codes.
-        length_share: The `max_length` that suits these unseen people, over `fitted_length`.
+        fitted_length: Without unit length, the median length of the training codes.
+        length_share: The `max_length` for these unseen people, divided by `fitted_length`.
     """
 
     fold: Fold
@@ -164,7 +164,7 @@ class _ProjectedFeatures:
 def cross_validate(
     reduction: PreprocessedData, candidates: Sequence[Candidate], folds: Sequence[Fold], dim: int | None, hubness: float
 ) -> list[list[FoldEmbeddings]]:
-    """For each candidate, its codes in each fold."""
+    """Return each candidate's held-out codes in each fold."""
     columns = reduction.count_projection_columns(dim, hubness)
 
     in_own_basis = map_tasks(partial(_reduce_fold, reduction), folds, "Preparing the folds")
@@ -177,13 +177,13 @@ def cross_validate(
         users = [candidate for candidate in candidates if candidate.solver == solver]
         return {candidate: _encode_fold(candidate, fold, *projected, hubness, probe_groups) for candidate in users}
 
-    tasks = list(product(zip(folds, in_own_basis, strict=True), solvers))  # Three folds alone would idle a core.
+    tasks = list(product(zip(folds, in_own_basis, strict=True), solvers))  # More tasks than folds, to use all cores.
     tried = list(map_tasks(evaluate_solver, tasks, "Cross-validating"))
     return [[codes[candidate] for codes in tried if candidate in codes] for candidate in candidates]
 
 
 def _reduce_fold(reduction: PreprocessedData, fold: Fold) -> _Bands:
-    """Each band's fitted and tested rows, in a basis of the fitted rows. New images lie outside such a basis too."""
+    """Return each band's training and test rows, in a basis of the training rows only, as for new images."""
     directions = tuning.FOLD_DIRECTIONS if len(reduction.bands) == 1 else tuning.FOLD_BAND_DIRECTIONS
     fitted, tested = [], []
     for band in reduction.bands:

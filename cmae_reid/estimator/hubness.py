@@ -1,8 +1,8 @@
 """A penalty for hubs: gallery codes that are among the nearest neighbours of many probes.
 
-As in cross-domain similarity local scaling (Conneau et al., ICLR 2018), an entry pays for being close to probes in
-general. Those are a cohort made in training, so one search never depends on another. The penalty is the square of one
-more code value, which is zero for probes, so codes are still compared by Euclidean distance.
+As in cross-domain similarity local scaling (Conneau et al., ICLR 2018), an entry is penalised for being close to probes
+in general. Those are a cohort that is fixed in training, so one search never depends on another. The penalty is the
+square of one more code value, which is zero for probes, so codes are still compared by Euclidean distance.
 
 Each cohort code is a mixture of several people's, so a saved model holds no individual's code.
 """
@@ -56,7 +56,7 @@ class Hubness:
         return 2 * float(self._squared_lengths.mean())
 
     def compute_penalties(self, codes: np.ndarray) -> np.ndarray:
-        """(n,): what is added to the squared distances of each of (n, dim) gallery codes."""
+        """Return the (n,) penalties to add to the squared distances of (n, dim) gallery `codes`."""
         near = np.vecdot(codes, codes)
         for part in iterate_chunks(len(codes), len(self.cohort), values=1 << 20):
             distances = self._squared_lengths - 2 * codes[part] @ self.cohort.T
@@ -65,7 +65,7 @@ class Hubness:
 
 
 def mix_cohort(codes: np.ndarray, groups: np.ndarray, are_duplicates: np.ndarray | None = None) -> np.ndarray:
-    """Each of (n, dim) codes averaged with those of other, similar people, and rescaled to its original length.
+    """Average each of (n, dim) `codes` with those of other, similar people, and restore its original length.
 
     That preserves the codes' local density. The rows of one of the (n,) `groups` show one person, and so may any two
     rows that are very similar or marked in the (n, n) mask `are_duplicates`. Without that mask, dominant people are

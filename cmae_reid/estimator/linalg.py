@@ -32,7 +32,7 @@ def _invert_lower_triangular(matrix: np.ndarray) -> np.ndarray:
 
 
 def solve_generalised_eigenproblem(gain: np.ndarray, loss: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The ascending solutions of gain w = μ loss w, with w' loss w = 1."""
+    """Return the eigenvalues μ, ascending, and eigenvectors w of gain w = μ loss w, with w' loss w = 1."""
     try:
         whiten = _invert_lower_triangular(np.linalg.cholesky(loss))
     except np.linalg.LinAlgError:
@@ -46,7 +46,7 @@ def solve_generalised_eigenproblem(gain: np.ndarray, loss: np.ndarray) -> tuple[
 
 
 def compute_top_eigenpairs(moment: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Eigenvalues and eigenvectors, largest first, without those lost in single-precision rounding."""
+    """Return eigenvalues and eigenvectors, largest first, without those lost in single-precision rounding."""
     values, vectors = _decompose_symmetric(moment)
     if not values[-1] > 0:
         raise InputError("The training rows are all alike, so there is nothing to learn. Check the features.")
@@ -55,26 +55,26 @@ def compute_top_eigenpairs(moment: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def factorise_gram(gram: np.ndarray, maximum: int) -> tuple[np.ndarray, np.ndarray]:
-    """For rows X with this Gram matrix: their coordinates in an orthonormal basis X'M, and M.
+    """Return the coordinates of rows X, whose Gram matrix is `gram`, in an orthonormal basis X'M, and M.
 
-    The basis has at most `maximum` directions. If every row adds one, a Cholesky factor gives it several times faster
-    than eigenvectors. If most must go, a random sketch finds nearly the strongest.
+    The basis has at most `maximum` directions. For independent rows, a Cholesky factor gives it several times faster
+    than eigenvectors. If most directions are dropped, a randomised sketch approximates the top ones.
     """
     if len(gram) <= maximum and (lower := _try_cholesky(gram)) is not None:
         return lower, _invert_lower_triangular(lower).T
     if len(gram) > 3 * maximum:
-        builder = randomized_range_finder(gram, size=3 * maximum // 2, n_iter=1, random_state=0)
-        products = gram @ builder
-        values, vectors = compute_top_eigenpairs(builder.T @ products)
+        sketch = randomized_range_finder(gram, size=3 * maximum // 2, n_iter=1, random_state=0)
+        products = gram @ sketch
+        values, vectors = compute_top_eigenpairs(sketch.T @ products)
         whiten = vectors[:, :maximum] / np.sqrt(values[:maximum])
-        return products @ whiten, builder @ whiten
+        return products @ whiten, sketch @ whiten
     values, vectors = compute_top_eigenpairs(gram)
     lengths, vectors = np.sqrt(values[:maximum]), vectors[:, :maximum]
     return vectors * lengths, vectors / lengths
 
 
 def _try_cholesky(gram: np.ndarray) -> np.ndarray | None:
-    """None if some row lies, to within rounding, in the span of those before it."""
+    """Return the lower Cholesky factor, or None if the rows are linearly dependent to within rounding."""
     try:
         lower = np.linalg.cholesky(gram)
     except np.linalg.LinAlgError:
@@ -83,7 +83,7 @@ def _try_cholesky(gram: np.ndarray) -> np.ndarray | None:
 
 
 def compute_bottom_eigenvectors(matrix: np.ndarray, count: int) -> np.ndarray:
-    """The orthonormal M of `count` columns with the least tr M'AM."""
+    """Return the orthonormal M of `count` columns that minimises tr M'AM, where A is `matrix`."""
     return _decompose_symmetric(matrix)[1][:, :count]
 
 
@@ -110,12 +110,12 @@ Rows = np.ndarray | LazyRows
 
 
 def select_rows(rows: Rows, selected: np.ndarray) -> LazyRows:
-    """Some of the rows, by mask or index, without copying them."""
+    """Return the `selected` rows, by mask or index, without copying them."""
     return LazyRows(np.arange(len(rows))[selected], rows.__getitem__, rows.shape[1])
 
 
 def materialise_rows(rows: Rows) -> np.ndarray:
-    """The rows as one array. Lazy rows are read in chunks, since their source may be far wider."""
+    """Return the rows as one array. Lazy rows are read in chunks, since their source may be far wider."""
     if isinstance(rows, np.ndarray):
         return rows
     parts = iterate_chunks(len(rows), 1, values=1024)
@@ -123,7 +123,7 @@ def materialise_rows(rows: Rows) -> np.ndarray:
 
 
 def compute_second_moment(rows: Rows, weights: np.ndarray | None = None) -> np.ndarray:
-    """Σ w x'x, for weights that are not negative."""
+    """Return Σ w x'x over `rows`, for non-negative `weights`."""
     total = np.zeros((rows.shape[1], rows.shape[1]))
     for part in iterate_chunks(*rows.shape):
         chunk = rows[part]
@@ -134,7 +134,7 @@ def compute_second_moment(rows: Rows, weights: np.ndarray | None = None) -> np.n
 
 
 def compute_cross_moment(left: Rows, right: Rows) -> np.ndarray:
-    """Σ x'y over rows of the same index."""
+    """Return Σ x'y over the rows x of `left` and y of `right` with the same index."""
     total = np.zeros((left.shape[1], right.shape[1]))
     for part in iterate_chunks(*left.shape):
         total += left[part].T @ right[part]
@@ -151,11 +151,11 @@ class Scatter:
     weight: float
 
     def compute_stacked_mean(self) -> np.ndarray:
-        """The mean of [h, −y]'[h, −y]: the squared distance between codes, as a form in both encoders."""
+        """Return the mean of [h, −y]'[h, −y]: the squared distance between codes, as a form in both encoders."""
         return np.block([[self.high, -self.cross], [-self.cross.T, self.low]]) / (self.weight or 1)
 
     def compute_difference_mean(self) -> np.ndarray:
-        """The mean of (h − y)'(h − y): the same for one shared encoder."""
+        """Return the mean of (h − y)'(h − y): the squared distance as a form in one shared encoder."""
         return (self.high + self.low - self.cross - self.cross.T) / (self.weight or 1)
 
     def project_onto(self, basis: np.ndarray) -> Scatter:

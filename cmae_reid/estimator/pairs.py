@@ -11,7 +11,7 @@ from cmae_reid.estimator.linalg import Rows, Scatter, compute_second_moment
 
 
 def combine_labels(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """A number from 0 for each different pair of labels, or UNLABELLED where the first is."""
+    """Return an index from 0 for each distinct pair of labels, or UNLABELLED where `first` is."""
     known = first != UNLABELLED
     numbers = np.full(len(first), UNLABELLED)
     numbers[known] = np.unique(np.column_stack([first, second])[known], axis=0, return_inverse=True)[1]
@@ -37,7 +37,7 @@ class EncodedLabels:
 
     @cached_property
     def groups(self) -> np.ndarray:
-        """A number from 0 for each row. Rows that are known to show one person, by name or by track, share theirs."""
+        """Each row's group index, from 0. Rows that are known to show one person, by pid or by track, share one."""
         rows = np.arange(len(self))
         kind = np.select([self.pids != UNLABELLED, self.tracks != UNLABELLED], [0, 1], default=2)
         return combine_labels(kind, np.choose(kind, [self.pids, combine_labels(self.tracks, self.camids), rows]))
@@ -49,7 +49,7 @@ class EncodedLabels:
 
     @property
     def grouped_share(self) -> float:
-        """The share of the rows that are known to show the same person as another."""
+        """The fraction of the rows that are known to show the same person as another."""
         sizes = np.bincount(self.groups)
         return float(sizes[sizes > 1].sum() / max(1, len(self)))
 
@@ -66,7 +66,7 @@ def build_membership_matrix(groups: np.ndarray, count: int) -> sparse.csr_array:
 
 
 def sum_groups(members: sparse.csr_array, rows: Rows) -> np.ndarray:
-    """(groups, values): `members @ rows`, reading only the rows that count."""
+    """Return the (groups, values) product `members @ rows`, reading only the rows that are in a group."""
     used = np.unique(members.indices)
     columns = members[:, used].tocsc()
     sums = np.zeros((members.shape[0], rows.shape[1]))
@@ -87,7 +87,7 @@ class PairWeights:
 
     @classmethod
     def from_groups(cls, gallery_groups: np.ndarray, probe_groups: np.ndarray) -> PairWeights:
-        """Weight 1 for rows of the same group."""
+        """Create weights of 1 for the pairs of rows in the same group."""
         count = max(gallery_groups.max(initial=0), probe_groups.max(initial=0)) + 1
         return cls(build_membership_matrix(gallery_groups, count), build_membership_matrix(probe_groups, count))
 
@@ -122,7 +122,7 @@ class PairWeights:
 
 
 def find_matching_pairs(gallery: EncodedLabels, probe: EncodedLabels) -> PairWeights:
-    """Pairs that show one person, less those that come from one camera."""
+    """Return the pairs that show one person, excluding those from one camera."""
     people = np.concatenate([gallery.pids, probe.pids])
     cameras = np.concatenate([gallery.camids, probe.camids])
     views = combine_labels(np.where(cameras == UNLABELLED, UNLABELLED, people), cameras)
@@ -131,10 +131,10 @@ def find_matching_pairs(gallery: EncodedLabels, probe: EncodedLabels) -> PairWei
 
 
 def find_non_matching_pairs(gallery: EncodedLabels, probe: EncodedLabels) -> PairWeights:
-    """Pairs of different people, each weighted by the product of its rows' numbers of matches.
+    """Return pairs of different people, each weighted by the product of its rows' numbers of matches.
 
-    When everyone has as many matches, the total equals the matching pairs'. Otherwise it is the most that leaves no
-    row with more non-matching than matching weight, which would make the paper's objective unbounded.
+    When everyone has as many matches, the total equals the matching pairs'. Otherwise it is the largest that gives no
+    row more non-matching than matching weight, which would make the paper's objective unbounded.
     """
     matching, people = find_matching_pairs(gallery, probe), PairWeights.from_groups(gallery.pids, probe.pids)
     all_people = PairWeights.from_groups(np.zeros_like(gallery.pids), np.zeros_like(probe.pids))
@@ -146,7 +146,7 @@ def find_non_matching_pairs(gallery: EncodedLabels, probe: EncodedLabels) -> Pai
 
 
 def factorise_track_scatter(domain: EncodedLabels) -> tuple[np.ndarray, sparse.csr_array]:
-    """The mean of (x − m)'(x − m), where m is the mean of x's group, as X'(diag(d) − M'M)X. Returns d and M.
+    """Return d and M, where X'(diag(d) − M'M)X is the mean of (x − m)'(x − m), and m is the mean of x's group.
 
     Rows that are alone in their group do not count. d has shape (rows,) and M (groups, rows).
     """

@@ -21,7 +21,7 @@ INNER_STEPS = 5
 
 
 def compute_denoising_loss(moment: np.ndarray, noise: float) -> np.ndarray:
-    """A(X): averaged over corruptions that zero a share `noise` of the values, |X − M M' X~|² = tr S + tr M'AM."""
+    """Return A(X): over corruptions that zero a fraction `noise` of values, E|X − M M' X~|² = tr S + tr M'AM."""
     kept = 1 - noise
     return (kept**2 - 2 * kept) * moment + kept * noise * np.diag(moment.diagonal())
 
@@ -43,7 +43,7 @@ class Objective:
     constant: float
 
     def __call__(self, gallery: np.ndarray, probe: np.ndarray, mapping: np.ndarray) -> float:
-        """J at Mh, Ml and P."""
+        """Return J at Mh (`gallery`), Ml (`probe`) and P (`mapping`)."""
         mapped = gallery @ mapping.T
         return float(
             self.constant
@@ -53,7 +53,7 @@ class Objective:
         )
 
     def solve_probe_encoder(self, gallery: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The Ml and P that minimise J together, given Mh."""
+        """Return the Ml and P that jointly minimise J, given Mh (`gallery`)."""
         cross = self.cross_coupling.T @ gallery
         regression = np.linalg.solve(gallery.T @ self.gallery_coupling @ gallery, cross.T).T
         probe = compute_bottom_eigenvectors(
@@ -68,7 +68,7 @@ class Objective:
         )
 
     def update_gallery_encoder(self, gallery: np.ndarray, probe: np.ndarray, mapping: np.ndarray) -> np.ndarray:
-        """An Mh with no higher J. Each step minimises a linear bound that touches J at the last one."""
+        """Return an Mh with no higher J. Each step minimises a linear majoriser of J at the previous Mh."""
         stretch = mapping.T @ mapping
         denoising, coupling = self._curvatures
         curvature = denoising + coupling * _compute_largest_eigenvalue(stretch)
@@ -94,7 +94,7 @@ class Paper:
     directions: int = 200
     """The size of the PCA basis in which the auto-encoders work."""
     hidden: float = 1.0
-    """The hidden layer's size as a share of the basis, up to `dim`."""
+    """The hidden layer's size as a fraction of the basis, up to `dim`."""
     tolerance: float = 1e-4
     iterations: int = 100
 

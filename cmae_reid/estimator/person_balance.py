@@ -45,7 +45,7 @@ class PersonBalance:
     def duplicate_distances(self) -> np.ndarray:
         """(tracks,): the cosine distance up to which another track is a duplicate.
 
-        It is a share of the distance between people on the track's camera, which is lower for a blurred camera. A
+        It is a fraction of the distance between people on the track's camera, which is lower for a blurred camera. A
         camera whose tracks are all duplicates by the site's distance may show one person, so it gets the site's.
         """
         site_limit = tuning.DUPLICATE_TRACK_DISTANCE * self._estimate_person_distance(np.arange(len(self.cameras)))

@@ -30,7 +30,7 @@ LENGTH_ROWS = 128  # Enough for a median.
 
 @dataclass(frozen=True)
 class PreprocessedData:
-    """Rows that have been normalised, cut into one or more bands, and put in a small basis for each.
+    """Rows that have been normalised, split into one or more bands, and projected onto a small basis for each.
 
     Attributes:
         normalisers: Of the gallery, the bridges and the probes.
@@ -44,7 +44,7 @@ class PreprocessedData:
     def solve_encoders(
         self, candidate: Candidate, dim: int | None, hubness: float, length_share: float = 0.0
     ) -> tuple[Encoders, dict[str, np.ndarray]]:
-        """Encoders whose codes have at most `dim` values, and whatever else the solver exposes.
+        """Return encoders whose codes have at most `dim` values, and the solver's additional outputs.
 
         A candidate with no `max_length` gets `length_share` of the median length of the training gallery's codes.
         """
@@ -77,7 +77,7 @@ class PreprocessedData:
         return dim - 1 if hubness else dim
 
     def compute_training_norm(self, encoders: Encoders) -> float:
-        """The median length of the training gallery's codes, before any limit or penalty."""
+        """Return the median length of the training gallery's codes, before any limit or penalty."""
         encoders = replace(encoders, postprocessing=PostProcessing(encoders.postprocessing.blend))
         rows = sample_indices(len(self.training.gallery), LENGTH_ROWS)
         return compute_median_norm(encoders.encode_gallery(self.training.gallery[rows], self.training.bridges[0][rows]))
@@ -86,7 +86,7 @@ class PreprocessedData:
 def preprocess_training_set(
     training: TrainingSet, blocks: Sequence[int], block_weights: Sequence[float], bands: int
 ) -> PreprocessedData:
-    """Most of a fit's time goes here, so a model and its baselines share the result."""
+    """Normalise and reduce `training`. This dominates a fit's time, so it is cached for a model and its baselines."""
     settings = repr((list(blocks), list(block_weights), bands))
     if settings not in training.preprocessing_cache:
         training.preprocessing_cache.clear()
@@ -100,7 +100,7 @@ def preprocess_training_set(
 
 
 def fit_normalisers(training: TrainingSet, blocks: Sequence[int], weights: Sequence[float]) -> list[Normaliser]:
-    """For the gallery, the bridges and the probes. A block's weight is its share of the squared length."""
+    """Return the gallery, bridge and probe normalisers. A block's weight is its fraction of the squared length."""
     means = _compute_means(training)
     lengths = np.sqrt(np.divide(weights, sum(weights))).tolist()
     return [Normaliser(mean.astype(np.float32), list(blocks), lengths) for mean in means]
@@ -112,7 +112,7 @@ def _compute_means(training: TrainingSet) -> list[np.ndarray]:
     if min(len(training.gallery), len(training.probe)) < tuning.MIN_CENTRING_ROWS:
         return zeros
     person_shares = estimate_person_shares(training)
-    # Hand-made descriptors share so large a mean that even a poor estimate of it is better than none.
+    # Hand-crafted descriptors share so large a mean that even a poor estimate of it is better than none.
     if not training.has_heights and np.mean(1 / person_shares) < tuning.MIN_CENTRING_PEOPLE:
         return zeros
     bridge_mean = np.mean([_compute_mean(bridge) for bridge in training.bridges], axis=0)
@@ -133,7 +133,7 @@ MAX_REFERENCE_ROWS = 512
 
 
 def estimate_person_shares(training: TrainingSet) -> np.ndarray:
-    """Return (probes,): for each probe, the estimated share of all probes that show the same person.
+    """Return (probes,): for each probe, the estimated fraction of all probes that show the same person.
 
     Identity labels are exact. Otherwise a probe counts its own track, or all its near duplicates if those are more.
     The mean of the reciprocals estimates the number of people.

@@ -22,7 +22,7 @@ from cmae_reid.metrics import Scores, evaluate, score_verification
 
 
 def create_label_free_solver(training: TrainingSet, bands: int) -> Spectral:
-    """Learns from the bridge, and from whatever is known within each domain."""
+    """Return the solver that learns only from the bridge and from the groups within each domain."""
     if bands > 1:
         weights = tuning.BANDED_TRACKS if training.probe_labels.has_groups else tuning.BANDED_ROWS
         track = weights["track"] if training.has_tracks else 0.0
@@ -40,13 +40,13 @@ def create_label_free_solver(training: TrainingSet, bands: int) -> Spectral:
 
 
 def create_descriptor_solver(training: TrainingSet) -> Spectral:
-    """The labelled setting for wide hand-made descriptors, and the only one that suits bands."""
+    """Return the supervised solver for wide hand-crafted descriptors, which is the only one that suits bands."""
     multi_shot = tuning.MULTI_SHOT_LABELLED if training.probe_labels.has_groups else {}
     return Spectral(**tuning.LABELLED[0] | multi_shot)
 
 
 def list_spectral_candidates(training: TrainingSet, bands: int) -> list[Candidate]:
-    """The label-free model, and then each labelled setting with and without blending and unit length."""
+    """Return the label-free model, and then each labelled setting with and without blending and unit length."""
     safe = create_label_free_solver(training, bands)
     solvers = [replace(safe, **tuning.LIGHTLY_LABELLED), *(Spectral(**setting) for setting in tuning.LABELLED)]
     if bands > 1:
@@ -60,13 +60,13 @@ def list_spectral_candidates(training: TrainingSet, bands: int) -> list[Candidat
 
 
 def list_paper_candidates(dim: int) -> list[Candidate]:
-    """Around the paper's values for VIPeR, which come first, and taking in those for UB KinFace."""
+    """Return a grid that starts at the paper's values for VIPeR and includes those for UB KinFace."""
     grid = {"alpha": [Paper.alpha, 0.1, 10], "lambda1": [Paper.lambda1, 10], "lambda2": [Paper.lambda2, 0.1]}
     return [Candidate(Paper(dim=dim, **values)) for values in ParameterGrid(grid)]
 
 
 def apply_user_parameters(shortlist: Sequence[Candidate], provided: Mapping[str, list[Any]]) -> list[Candidate]:
-    """Each candidate with every combination of the given values in place of its own, and no candidate twice."""
+    """Return each of `shortlist` with every combination of the `provided` values, without duplicates."""
     solver = shortlist[0].solver
     if foreign := provided.keys() - shortlist[0].parameters.keys():
         raise InputError(f"The {type(solver).__name__.lower()} solver has no parameter {min(foreign)}. Leave it out.")
@@ -83,10 +83,10 @@ class FoldScores:
     """One candidate over all the folds. Each array has a mean log rank for each held-out person: lower is better.
 
     Attributes:
-        true: When the person's probes seek that person among the unseen people.
-        chance: When they seek another unseen person.
-        returning_lag: In a gallery of both kinds, how much worse returning people are ranked than unseen people.
-        auc: Measures, when asked, how well one threshold parts the unseen people' true pairs from their false ones.
+        true: The rank of the person's own gallery rows among the unseen people.
+        chance: The rank of another unseen person's rows, for the same probes.
+        seen_identity_lag: In a gallery of both kinds, the seen people's mean log rank minus the unseen people's.
+        auc: Computes the verification AUC of the unseen people's matching and non-matching pairs.
     """
 
     true: np.ndarray
@@ -100,7 +100,7 @@ class FoldScores:
 
 
 def score_subset(training: TrainingSet, rows: RowIndices, probes: np.ndarray, gallery: np.ndarray) -> Scores:
-    """The scores of the codes of these training rows."""
+    """Return the scores of the codes `probes` and `gallery` of the training `rows`."""
     queries, enrolled = training.probe_labels[rows.probe], training.gallery_labels[rows.gallery]
     cameras = [np.where(domain.camids == UNLABELLED, np.nan, domain.camids) for domain in (queries, enrolled)]
     return evaluate(probes, gallery, queries.pids, enrolled.pids, *cameras)
@@ -149,7 +149,7 @@ def _compute_seen_identity_lag(training: TrainingSet, held_out: FoldEmbeddings) 
 
 
 def is_significantly_lower(actual: np.ndarray, reference: np.ndarray, margin: float) -> bool:
-    """Whether the first mean log ranks are lower than the second by `margin` standard errors, person by person."""
+    """Return whether `actual` is lower than `reference` by `margin` standard errors, paired by person."""
     gains = reference - actual
     return bool(gains.mean() > margin * gains.std(ddof=1) / np.sqrt(len(gains)))
 
@@ -167,15 +167,15 @@ def is_not_significantly_worse(scores: FoldScores, other: FoldScores) -> bool:
 
 
 def find_best_index(scores: Sequence[FoldScores], by: str = "rank") -> int:
-    """The index of the best candidate, by "rank" or by "auc"."""
+    """Return the index of the best candidate, by "rank" or by "auc"."""
     return int(np.argmin([-score.auc() if by == "auc" else score.mean for score in scores]))
 
 
 def select_candidate(scores: Sequence[FoldScores], unit_lengths: Sequence[bool], trust_labels: bool) -> int:
     """Return the index of the best candidate that is significantly better than the first, which is the default.
 
-    It must beat chance. It must be clearly better than the first or, with `trust_labels`, not clearly worse. And if
-    its codes differ in length, it must find the people in the fit as well as it finds unseen people.
+    It must beat chance. It must be significantly better than the first or, with `trust_labels`, not significantly
+    worse. Without unit length, it must also rank seen identities as well as it ranks unseen ones.
     """
     is_beneficial = is_not_significantly_worse if trust_labels else is_significantly_better
     for index in sorted(range(1, len(scores)), key=lambda index: scores[index].mean):

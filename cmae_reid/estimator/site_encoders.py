@@ -48,7 +48,7 @@ def apply_camera_maps(codes: np.ndarray, maps: np.ndarray, cameras: np.ndarray) 
 
 @dataclass(frozen=True)
 class SiteEncoders:
-    """Features in, codes of unit length out. Gallery entries and probes differ only by the hub penalty.
+    """Maps features to codes of unit length. Gallery entries and probes differ only by the hub penalty.
 
     Attributes:
         cameras: Their names. The index after the last stands for any other camera, which gets the shared encoder.

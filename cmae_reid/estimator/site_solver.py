@@ -35,7 +35,7 @@ def create_random_projection(width: int, max_dim: int) -> np.ndarray:
 
 
 def compute_basis(rows: np.ndarray, max_directions: int) -> np.ndarray:
-    """Return (width, directions) orthonormal columns that nearly span the strongest directions of the rows."""
+    """Return (width, directions) orthonormal columns that nearly span the top principal directions of `rows`."""
     count, width = rows.shape
     if width <= max_directions:
         return np.eye(width, dtype=np.float32)

@@ -16,7 +16,7 @@ class RowWeights:
 
     Attributes:
         weights: (rows, code values), over the gallery, bridge and probe rows in that order.
-        gallery_rows: How many of the rows are the gallery's.
+        gallery_rows: The number of gallery rows.
         coupling: (2, 2). Mixes the sum over the gallery and the sum over the rest into the two projections.
     """
 
@@ -25,7 +25,7 @@ class RowWeights:
     coupling: np.ndarray
 
     def compute_projections(self, rows: np.ndarray, dim: int | None = None) -> np.ndarray:
-        """(2, width, dim), from the (rows, width) training rows in any basis."""
+        """Return both projections as (2, width, dim), from the (rows, width) training `rows` in any basis."""
         weights, split = self.weights[:, :dim].astype(rows.dtype), self.gallery_rows
         projections = np.empty((2, rows.shape[1], weights.shape[1]), rows.dtype)
         for part in iterate_chunks(rows.shape[1], weights.shape[1], CACHE_CHUNK_SIZE):
@@ -40,8 +40,8 @@ class Solution:
     """Two (width, code values) projections, with the most useful columns first.
 
     Attributes:
-        details: Whatever else the solver exposes.
-        directions: The same, for matrices whose rows are features, as the projections' are.
+        details: The solver's additional outputs.
+        directions: Additional outputs whose rows are features, as the projections' are.
         row_weights: The projections in dual form, if the solver has it.
     """
 
@@ -64,7 +64,7 @@ class Candidate:
     blend: float = 0.0
     unit_length: bool = False
     max_length: float | None = 0.0
-    """None leaves it to be measured on held-out people."""
+    """None means that it is estimated on held-out people."""
 
     @property
     def parameters(self) -> dict[str, Any]:

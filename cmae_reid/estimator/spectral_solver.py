@@ -7,7 +7,7 @@ With the gallery encoder u and the probe encoder v stacked as w = [u; v], it sol
     Gain = blockdiag(E h'h, E y'y) + keep · noise/2 · I
 
 h, l and y are gallery, bridge and probe rows, and Sh and Sy the scatter within tracks on each domain. Where no matching
-pair counts, l stands in for y in Gain.
+pair is used, l replaces y in Gain.
 """
 
 from dataclasses import dataclass
@@ -38,14 +38,14 @@ class Spectral:
         return self.solve_dual(training) if few_rows else self.solve_primal(training)
 
     def solve_primal(self, training: TrainingSet) -> Solution:
-        """From the moments: an eigenproblem of twice the width."""
+        """Solve from the second moments, as an eigenproblem of twice the width."""
         _, columns = select_whitened_directions(
             *solve_generalised_eigenproblem(self._build_gain(training), self._build_loss(training))
         )
         return Solution(columns[: training.width], columns[training.width :])
 
     def _build_loss(self, training: TrainingSet) -> np.ndarray:
-        """(2 width, 2 width): the quadratic form of the squared distance between one person's codes."""
+        """Return the (2 width, 2 width) quadratic form of the squared distance between one person's codes."""
         loss = np.kron(self._build_noise_term(), np.eye(training.width))
         if self.alpha:
             loss += self.alpha * training.bridge_scatter.compute_stacked_mean()
@@ -58,7 +58,7 @@ class Spectral:
         return loss
 
     def _build_gain(self, training: TrainingSet) -> np.ndarray:
-        """(2 width, 2 width): the quadratic form of the squared distance between different people's codes."""
+        """Return the (2 width, 2 width) quadratic form of the squared distance between different people's codes."""
         if self._uses_pairs(training):
             probe_source = training.probe_moment / len(training.probe)
         else:
@@ -68,14 +68,14 @@ class Spectral:
         return gain
 
     def _build_noise_term(self) -> np.ndarray:
-        """(2, 2): marginalised noise on both encoders. `tie` makes their difference cost more than their sum."""
+        """Return the (2, 2) marginalised noise on both encoders. `tie` is their difference's cost over their sum's."""
         return self.noise / 4 * (np.ones((2, 2)) + self.tie * np.array([[1, -1], [-1, 1]]))
 
     def _uses_pairs(self, training: TrainingSet) -> bool:
         return self.match > 0 and len(training.paired_identities) > 0
 
     def solve_dual(self, training: TrainingSet) -> Solution:
-        """From products between rows, for keep = 0: an eigenproblem no larger than the number of rows.
+        """Solve from the rows' inner products, for keep = 0, as an eigenproblem no larger than the number of rows.
 
         Let X hold each row as [h, 0] or [0, y], and R be the noise term. Then Loss = R + X'LX, for the Laplacian L
         of the pairs, and Gain = X'GX, for a diagonal G. With K = X R⁻¹ X', every solution is w = R⁻¹X'a for some a
@@ -98,7 +98,7 @@ class Spectral:
         return Solution(gallery, probe, row_weights=weights)
 
     def _build_laplacian(self, training: TrainingSet) -> sparse.csr_array:
-        """L, over the gallery, bridge and probe rows in that order."""
+        """Return L, over the gallery, bridge and probe rows in that order."""
         count, bridges = len(training.gallery), len(training.bridges)
         to_bridge = sparse.eye_array(count) * self.alpha / (count * bridges)
         to_probes = training.pairs.to_sparse()
@@ -118,7 +118,7 @@ class Spectral:
         return laplacian
 
     def _build_gain_weights(self, training: TrainingSet) -> np.ndarray:
-        """The diagonal of G."""
+        """Return the diagonal of G."""
         first_bridge, first_probe = len(training.gallery), training.row_count - len(training.probe)
         weights = np.zeros(training.row_count)
         weights[:first_bridge] = 1 / first_bridge
@@ -135,7 +135,7 @@ def _build_track_laplacian(domain: EncodedLabels) -> sparse.csr_array:
 
 
 def select_whitened_directions(ratios: np.ndarray, vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Of ascending eigenpairs, those with μ > 1, best first and scaled by √(1 − 1/μ). The best is always kept."""
+    """Return the ascending eigenpairs that have μ > 1, reversed and scaled by √(1 − 1/μ). At least one is kept."""
     kept = max(1, np.count_nonzero(ratios > 1 + 1e-6))
     ratios = ratios[::-1][:kept]
     return ratios, vectors[:, ::-1][:, :kept] * np.sqrt(1 - 1 / ratios.clip(1 + 1e-6))

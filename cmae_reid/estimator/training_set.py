@@ -29,7 +29,7 @@ from cmae_reid.estimator.pairs import (
 
 
 class RowIndices(NamedTuple):
-    """Some of a training set, as the indices of its gallery rows and of its probe rows."""
+    """A subset of a training set, as the indices of its gallery rows and of its probe rows."""
 
     gallery: np.ndarray
     probe: np.ndarray
@@ -41,7 +41,7 @@ def encode_domain_labels(
     cams: Sequence[Labels | None],
     tracks: Sequence[Labels | None],
 ) -> tuple[EncodedLabels, EncodedLabels]:
-    """Number a user's labels. Each argument is a pair: for the gallery, and for the probes."""
+    """Encode a user's labels as integers. Each argument is a pair: for the gallery, and for the probes."""
     people = encode_labels(gallery_ids=(ids[0], counts[0]), probe_ids=(ids[1], counts[1]))
     cameras = encode_labels(gallery_cams=(cams[0], counts[0]), probe_cams=(cams[1], counts[1]))
     (gallery_tracks,) = encode_labels(gallery_tracks=(tracks[0], counts[0]))
@@ -51,13 +51,13 @@ def encode_domain_labels(
 
 @dataclass(frozen=True)
 class TrainingSet:
-    """Rows and labels. Each moment is summed when it is first needed, and then serves every candidate.
+    """Rows and labels. Each moment is computed on first use, and cached for every candidate.
 
     Attributes:
         gallery: (n, width).
         bridges: Each (n, width). Row i is gallery row i in the probes' domain.
         probe: (m, width), where m may be 0.
-        heights: (width,) or None: how far down the image each feature comes from, from 0 to 1, or NaN.
+        heights: (width,) or None: each feature's vertical position, from 0 at the top to 1, or NaN.
         preprocessing_cache: The latest result of `preprocess_training_set`, reused by the next estimator.
     """
 
@@ -83,7 +83,7 @@ class TrainingSet:
         gallery_tracks: Labels | None = None,
         probe_tracks: Labels | None = None,
     ) -> TrainingSet:
-        """From a user's arrays and labels, which `CMAE.fit` describes."""
+        """Validate a user's arrays and labels, which `CMAE.fit` documents, and create a training set."""
         gallery = validate_matrix(gallery, "gallery")
         if len(gallery) < 2:
             raise InputError(f"Too few gallery rows: {len(gallery)}. Give at least 2.")
@@ -116,16 +116,16 @@ class TrainingSet:
         return sum(map(len, self.sets))
 
     def pair_with_sets[Item](self, items: Sequence[Item]) -> list[tuple[Rows, Item]]:
-        """Each of `sets` with its item, of one for the gallery, one for all the bridges and one for the probes."""
+        """Pair each of `sets` with one of three `items`: for the gallery, for all the bridges and for the probes."""
         gallery, bridge, probe = items
         return list(zip(self.sets, [gallery, *[bridge] * len(self.bridges), probe], strict=True))
 
     def with_sets(self, sets: Sequence[Rows]) -> TrainingSet:
-        """The same labels on other features, given in the order of `sets`."""
+        """Return the same labels with other features, `sets`: the gallery, each bridge and the probes."""
         return TrainingSet(sets[0], list(sets[1:-1]), sets[-1], self.gallery_labels, self.probe_labels)
 
     def select_rows(self, selected: RowIndices) -> TrainingSet:
-        """These rows, without copying them."""
+        """Return the `selected` rows, without copying them."""
         return replace(
             self,
             gallery=select_rows(self.gallery, selected.gallery),
@@ -136,7 +136,7 @@ class TrainingSet:
         )
 
     def select_columns(self, selected: slice) -> TrainingSet:
-        """The same rows with only these features, without copying them."""
+        """Return the same rows with only the `selected` features, without copying them."""
         width = len(range(self.width)[selected])
         narrow = self.with_sets([LazyRows(rows, lambda part: part[:, selected], width) for rows in self.sets])
         return narrow if self.heights is None else replace(narrow, heights=self.heights[selected])
@@ -151,7 +151,7 @@ class TrainingSet:
 
     @property
     def has_heights(self) -> bool:
-        """Whether any feature comes from one height of the image, as hand-made descriptors do and embeddings do not."""
+        """Whether any feature has a vertical position, as hand-crafted descriptors do and embeddings do not."""
         return self.heights is not None and bool(np.isfinite(self.heights).any())
 
     @property
@@ -180,7 +180,7 @@ class TrainingSet:
 
     @cached_property
     def bridge_scatter(self) -> Scatter:
-        """Over each gallery row and its own bridge row. Several bridges share the weight of one."""
+        """The scatter of each gallery row paired with its bridge row, averaged over the bridges."""
         low = np.mean([compute_second_moment(bridge) for bridge in self.bridges], axis=0)
         cross = np.mean([compute_cross_moment(self.gallery, bridge) for bridge in self.bridges], axis=0)
         return Scatter(self.gallery_moment, low, cross, len(self.gallery))
@@ -202,10 +202,10 @@ class TrainingSet:
 
     @property
     def total_moment(self) -> np.ndarray:
-        """Of all three sets."""
+        """The sum of the gallery, bridge and probe second moments."""
         return self.gallery_moment + self.bridge_scatter.low + self.probe_moment
 
     @cached_property
     def principal_directions(self) -> np.ndarray:
-        """The directions that the rows span, as orthonormal columns, strongest first."""
+        """The directions that the rows span, as orthonormal columns, by descending variance."""
         return compute_top_eigenpairs(self.total_moment)[1]
