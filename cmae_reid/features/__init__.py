@@ -1,1 +1,1 @@
-"""Descriptors: images in, rows of features out."""
+"""Descriptors, which map images to rows of features."""

@@ -11,7 +11,7 @@ HEIGHT, WIDTH = 128, 48
 
 
 class Descriptor:
-    """Turns RGB images of any size into rows. `blocks` gives the widths of the parts that are normalised apart.
+    """Maps RGB images of any size to rows. `blocks` gives the widths of the parts that are normalised separately.
 
     Subclasses implement `describe` for one image at `size`, or override `__call__`. Several threads call them at once.
     """
@@ -37,19 +37,19 @@ class Descriptor:
         return self
 
     def state(self) -> dict[str, Any]:
-        """The pretrained weights, if any. They are saved with a model and come back as the keyword `state`."""
+        """Return the pretrained weights, if any. They are saved with a model, and restored as the keyword `state`."""
         return {}
 
 
 def resize_image(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """To (height, width): averaging when that shrinks, cubic when it enlarges."""
+    """Resize `image` to `size`, (height, width), by area averaging if that is smaller, and otherwise bicubically."""
     shrinks = image.shape[0] * image.shape[1] > size[0] * size[1]
     return cv2.resize(image, size[::-1], interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_CUBIC)
 
 
 @cache
 def _build_blur_matrix(length: int, sigma: float) -> np.ndarray:
-    """A Gaussian blur along one axis. With kernels as wide as the image, a matrix product beats filtering."""
+    """Return the matrix of a Gaussian blur along one axis. For kernels this wide, it is faster than filtering."""
     offsets = np.arange(length)
     weights = np.exp(-0.5 * ((offsets[:, None] - offsets) / sigma) ** 2)
     weights[weights < 1e-12] = 0  # Subnormal numbers are slow.
@@ -57,10 +57,10 @@ def _build_blur_matrix(length: int, sigma: float) -> np.ndarray:
 
 
 def apply_retinex(image: np.ndarray, keep_colour: bool) -> np.ndarray:
-    """Each pixel relative to its surroundings, with ±2.2 standard deviations filling the range of a byte.
+    """Return each pixel's log ratio to its surround, with ±2.2 standard deviations mapped to the uint8 range.
 
-    With `keep_colour` the surroundings are grey, so a large coloured area keeps its hue. Without, each channel has
-    its own, which also takes out the colour of the light.
+    With `keep_colour` the surround is grey, so a large coloured area keeps its hue. Otherwise each channel has its own,
+    which also removes the illuminant's colour.
     """
     height, width = image.shape[:2]
     planes = image.transpose(2, 0, 1).astype(np.float32, order="C") + 1
@@ -72,5 +72,5 @@ def apply_retinex(image: np.ndarray, keep_colour: bool) -> np.ndarray:
 
 
 def normalise_exposure(image: np.ndarray) -> np.ndarray:
-    """The image scaled to a mean of 110."""
+    """Return `image` scaled to a mean of 110."""
     return cv2.convertScaleAbs(image, alpha=110 / max(float(image.mean()), 1))

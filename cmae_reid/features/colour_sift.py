@@ -16,7 +16,7 @@ _OPPONENT = np.array([[1, -1, 0, 127.5], [0.5, 0.5, -1, 127.5], [1 / 3, 1 / 3, 1
 
 
 def _compute_cell_weights(starts: np.ndarray, length: int) -> np.ndarray:
-    """(patch and cell, pixel): each pixel is shared between the nearest cells along one axis."""
+    """Return (patches × cells, pixels) weights that interpolate each pixel between cells along one axis."""
     centres = (starts[:, None] + (np.arange(CELLS) + 0.5) * PATCH / CELLS).reshape(-1, 1)
     return (1 - abs(np.arange(length) + 0.5 - centres) * CELLS / PATCH).clip(0).astype(np.float32)
 
@@ -29,7 +29,7 @@ _DOWN, _ACROSS = _compute_cell_weights(_TOPS, HEIGHT), _compute_cell_weights(_LE
 
 
 def _normalise_histograms(histograms: np.ndarray) -> np.ndarray:
-    """SIFT's normalisation, which keeps one strong bin from deciding the distance."""
+    """Apply SIFT's normalisation, which keeps one large bin from dominating the distance."""
     return l2_normalise(l2_normalise(histograms).clip(max=0.2))
 
 
@@ -53,7 +53,7 @@ def _compute_sift(channel: np.ndarray) -> np.ndarray:
 
 
 def extract_colour_sift(images: Sequence[np.ndarray]) -> np.ndarray:
-    """(image, 30 rows, 10 columns, 672 values), in half precision because there are so many."""
+    """Return (images, 30 rows, 10 columns, 672 values) descriptors, in float16 to save memory."""
     patches = np.empty((len(images), *SHAPE), np.float16)
     for image, out in zip(images, patches, strict=True):
         hue, saturation, value = cv2.split(cv2.cvtColor(resize_image(image, (HEIGHT, WIDTH)), cv2.COLOR_RGB2HSV_FULL))

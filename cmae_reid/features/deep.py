@@ -51,7 +51,7 @@ class DeepDescriptor(Descriptor):
         return other
 
     def run_network(self, pixels: np.ndarray) -> list[np.ndarray]:
-        """The network's outputs for resized images."""
+        """Return the network's outputs for the resized images `pixels`."""
         with self._compile_lock:  # Compiled lazily, as every row may be in the feature cache.
             if self._function is None:
                 graph = self._module.convert_to_graph() if self.device == "cpu" else None
@@ -59,7 +59,7 @@ class DeepDescriptor(Descriptor):
         return self._function(pixels)
 
     def extract_features(self, pixels: np.ndarray) -> np.ndarray:
-        """(images, sum(blocks)), from (images, height, width, 3) bytes."""
+        """Return (images, sum(blocks)) features of (images, height, width, 3) uint8 `pixels`."""
         raise NotImplementedError
 
     def __call__(self, images: Sequence[np.ndarray]) -> np.ndarray:
@@ -105,7 +105,7 @@ class TimmStages(DeepDescriptor):
 
     @property
     def heights(self) -> np.ndarray:
-        """Of stripes only. Cutting a grid over a face into bands lost accuracy."""
+        """Each value's height for a single-column grid, and otherwise NaN, because bands reduce accuracy on faces."""
         return np.resize(compute_bin_centres(self.grid[0]) if self.grid[1] == 1 else np.nan, sum(self.blocks))
 
     def extract_features(self, pixels: np.ndarray) -> np.ndarray:

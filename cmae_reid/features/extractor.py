@@ -45,7 +45,7 @@ def _load_descriptor_class(name: object) -> type[Descriptor]:
 
 
 def _validate_spec(spec: Spec) -> dict[str, Any]:
-    """A spec with every option filled in. A descriptor's options are the arguments of its class."""
+    """Return `spec` validated, with every option filled in. A descriptor's options are the arguments of its class."""
     from pydantic import ConfigDict, Field, PositiveFloat, conlist, create_model
 
     provided = {"name": spec} if isinstance(spec, str) else dict(spec)
@@ -69,14 +69,14 @@ def _serialize_value(value: object) -> bytes:
 
 
 class Extractor:
-    """Images in, rows out: the backbone's blocks, if there is one, and then the descriptors'.
+    """Maps images to rows: the backbone's blocks, if there is one, and then the descriptors'.
 
     Args:
         specs: Each is a descriptor's name, or a mapping with `name`, the descriptor's options and a `weight` for each
             of its blocks. A list of weights leaves the choice to cross-validation.
         states: The descriptors' weights, from a saved file.
         backbone: The network that gets adapters.
-        cache: Keeps the rows of images that will be described again. It is not saved.
+        cache: Stores the features of images that will be read again. It is not saved.
     """
 
     def __init__(
@@ -101,7 +101,7 @@ class Extractor:
 
     @property
     def blocks(self) -> list[int]:
-        """The widths of the parts of a row that are normalised apart."""
+        """The widths of the parts of a row that are normalised separately."""
         return [width for part in self._parts for width in part.blocks]
 
     @property
@@ -122,7 +122,7 @@ class Extractor:
         return [np.repeat(weights, counts).tolist() for weights in product(*choices)]
 
     def with_backbone(self, backbone: Backbone | None) -> Extractor:
-        """The same descriptors and cache beside another backbone, or none."""
+        """Return a copy with the same descriptors and cache, and with `backbone`, which may be None."""
         other = object.__new__(Extractor)  # Building the descriptors again could take seconds.
         vars(other).update(vars(self), backbone=backbone)
         return other

@@ -12,7 +12,7 @@ MARGIN = 16  # Keeps the filters from wrapping around the face.
 
 
 def normalise_illumination(grey: np.ndarray) -> np.ndarray:
-    """Tan and Triggs (2010): gamma, a difference of Gaussians, then contrast equalisation that ignores highlights."""
+    """Apply Tan and Triggs (2010): gamma, a difference of Gaussians, and contrast equalisation with clipping."""
     bright = (grey.astype(np.float32) + 1) ** 0.2
     detail = cv2.GaussianBlur(bright, (0, 0), 1) - cv2.GaussianBlur(bright, (0, 0), 2)
     for ceiling in (np.inf, 10):
@@ -21,7 +21,7 @@ def normalise_illumination(grey: np.ndarray) -> np.ndarray:
 
 
 def _build_spectra() -> np.ndarray:
-    """The wavelets in the frequency domain: Gaussians half an octave apart, from a wavelength of 4 pixels."""
+    """Return the wavelets in the frequency domain: Gaussians half an octave apart, from a wavelength of 4 pixels."""
     frequencies = 2 * np.pi * fft.fftfreq(SIDE + 2 * MARGIN)
     plane = frequencies + 1j * frequencies[:, None]
     radii = np.pi / 2 / np.sqrt(2) ** np.arange(SCALES)

@@ -28,7 +28,7 @@ def _count_triangle_entries(n: int) -> int:
 
 
 def compute_pixel_features(image: np.ndarray) -> np.ndarray:
-    """Planes: row position, gradients towards right, down, left and up, then the colour spaces.
+    """Return feature planes: row position, gradients towards right, down, left and up, then the colour spaces.
 
     Unlike the authors, we centre each plane, stretch the chroma, weaken the gradients, which blur destroys, and take
     RGB after Retinex.
@@ -73,7 +73,7 @@ def _stack_planes(
 
 @compile_function()
 def _cut_patches(planes: np.ndarray) -> np.ndarray:
-    """(plane, pixel of the patch, patch)."""
+    """Return the patches of `planes` as (planes, pixels of a patch, patches)."""
     patches = np.empty((len(planes), PATCH * PATCH, len(_TOPS) * len(_LEFTS)), np.float32)
     for plane in range(len(planes)):
         for pixel in range(PATCH * PATCH):
@@ -86,7 +86,7 @@ def _cut_patches(planes: np.ndarray) -> np.ndarray:
 
 @compile_function(fastmath=True)
 def _compute_patch_moments(patches: np.ndarray, planes: np.ndarray) -> np.ndarray:
-    """The mean of [x; 1][x; 1]' over each patch, as packed lower triangles."""
+    """Return the mean of [x; 1][x; 1]' over each patch, as packed lower triangles."""
     n, (_, pixels, count) = len(planes), patches.shape
     moments = np.zeros(((n + 1) * (n + 2) // 2, count), np.float32)
     ones = np.ones((pixels, count), np.float32)
@@ -117,7 +117,7 @@ def _regularise_moments(moments: np.ndarray, n: int) -> None:
 
 
 def _embed_gaussians(moments: np.ndarray, n: int) -> np.ndarray:
-    """Gaussians in n dimensions as vectors. The moments already have the form [C + m m', m; m', 1]."""
+    """Return n-dimensional Gaussians as log-Euclidean vectors. `moments` have the form [C + m m', m; m', 1]."""
     _regularise_moments(moments, n)
     return compute_log_vectors(moments, n + 1)
 
@@ -131,7 +131,7 @@ _lower = cache(np.tril_indices)
 
 @compile_function(fastmath=True)
 def _compute_stripe_moments(vectors: np.ndarray) -> np.ndarray:
-    """(stripes, entries): the weighted mean of [v; 1][v; 1]' over the patches' (values, patches) vectors, packed."""
+    """Return (stripes, entries): the packed, weighted mean of [v; 1][v; 1]' over (values, patches) `vectors`."""
     n = len(vectors) + 1
     sums = np.empty((STRIPES + 1, n, n), np.float32)
     for eighth in range(STRIPES + 1):
@@ -156,7 +156,7 @@ def _compute_stripe_moments(vectors: np.ndarray) -> np.ndarray:
 
 
 def _compute_colour_space_moments(image: np.ndarray) -> list[np.ndarray]:
-    """The stripes' moments in each colour space."""
+    """Return the stripes' moments in each colour space."""
     patches = _cut_patches(compute_pixel_features(image))
     return [
         _compute_stripe_moments(_embed_gaussians(_compute_patch_moments(patches, planes), len(planes)))
@@ -166,7 +166,7 @@ def _compute_colour_space_moments(image: np.ndarray) -> list[np.ndarray]:
 
 @cache
 def _find_mirror_pairs(colours: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Which two values of a stripe swap when the image is mirrored, each pair once, and the weight of their sum."""
+    """Return the index pairs in a stripe that swap under mirroring, each pair once, and the weight of their sum."""
     swap = np.array([0, 3, 2, 1, 4, *range(SHARED, SHARED + colours)])
     for _ in ("patch", "stripe"):
         swap = np.append(swap, len(swap))

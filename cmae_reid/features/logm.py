@@ -2,7 +2,7 @@
 
 An eigendecomposition per matrix would take nearly all of GOG's time. Instead we use a rational approximation,
 log x ≈ c + d x + Σ w / (x + s), which turns a matrix logarithm into a few inverses. Inverting takes the same steps
-whatever the matrix holds, so the matrices lie side by side along the last axis and each step is one SIMD loop.
+whatever the matrix holds, so the matrices are stacked along the last axis and each step is one SIMD loop.
 """
 
 import numpy as np
@@ -14,7 +14,7 @@ UNROLLED_LANES, SMALL_LANES, LARGE_LANES, LARGE_ENTRIES = 32, 128, 96, 100
 
 
 def _fit_logarithm() -> tuple[np.ndarray, np.ndarray]:
-    """Shifts s and weights (w..., c, d), good to 0.01 for x from 2e-7 to 1, and bounded below that."""
+    """Return shifts s and weights (w..., c, d), accurate to 0.01 for x from 2e-7 to 1, and bounded below that."""
     shifts = np.geomspace(2e-7, 0.6, 7)  # The least keeps a matrix positive despite single-precision rounding.
     x = np.geomspace(2e-7, 1, 400)[:, None]
     terms = np.hstack([shifts / (x + shifts), np.ones_like(x), x])
@@ -28,7 +28,7 @@ _SHIFTS, _WEIGHTS = _fit_logarithm()
 
 @compile_function(fastmath=True, error_model="numpy")
 def _invert_and_negate(a: np.ndarray, n: int) -> None:
-    """The sweep operator, in place, on packed lower triangles."""
+    """Replace each packed lower triangle in `a` with its negated inverse, by the sweep operator."""
     lanes = a.shape[1]  # Not the constant: the compiler would unroll these loops instead of vectorising them.
     column, scaled, pivot = np.empty_like(a[:n]), np.empty_like(a[0]), np.empty_like(a[0])
     for k in range(n):
@@ -52,7 +52,7 @@ def _invert_and_negate(a: np.ndarray, n: int) -> None:
 
 @compile_function(fastmath=True, error_model="numpy")
 def _compute_lane_logarithms(matrices: np.ndarray, n: int, work: np.ndarray, log: np.ndarray) -> None:
-    """`compute_log_vectors` of (entries, lanes) `matrices`, written to `log`. `matrices` and `work` are overwritten."""
+    """Write `compute_log_vectors` of (entries, lanes) `matrices` to `log`. `matrices` and `work` are overwritten."""
     entries, lanes = matrices.shape
     diagonal = np.array([i * (i + 3) // 2 for i in range(n)])
     scale = np.float32(1) / _compute_trace(matrices, diagonal)
@@ -92,7 +92,7 @@ def _compute_trace(matrices: np.ndarray, diagonal: np.ndarray) -> np.ndarray:
 
 @compile_function()
 def compute_log_vectors(triangles: np.ndarray, n: int) -> np.ndarray:
-    """log(A / det(A)^(1/n)) for each column, a packed lower triangle. Off-diagonal entries are times √2."""
+    """Return log(A / det(A)^(1/n)) for each column A, a packed lower triangle, with off-diagonals times √2."""
     entries, count = triangles.shape
     needed_lanes = (count // UNROLLED_LANES + 1) * UNROLLED_LANES
     lanes = min(needed_lanes, LARGE_LANES if entries > LARGE_ENTRIES else SMALL_LANES)

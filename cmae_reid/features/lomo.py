@@ -11,14 +11,14 @@ WINDOW, STEP, SCALES, TOLERANCE = 10, 5, 3, 0.3
 
 
 def assign_colour_bins(image: np.ndarray) -> np.ndarray:
-    """Each pixel's cell in an 8 × 8 × 8 grid."""
+    """Return each pixel's cell in an 8 × 8 × 8 grid."""
     level = (image >> 5).astype(np.intp)
     return level[..., 0] * 64 + level[..., 1] * 8 + level[..., 2]
 
 
 @compile_function()
 def _compute_row_maxima(codes: np.ndarray, bins: int) -> np.ndarray:
-    """For each row of windows, the largest count that each code reaches in any of them."""
+    """Return, for each row of windows, each code's maximum count over those windows."""
     rows = (len(codes) - WINDOW) // STEP + 1
     maxima, counts = np.zeros((rows, bins), np.float32), np.zeros(bins, np.float32)
     for row in range(rows):
@@ -31,7 +31,7 @@ def _compute_row_maxima(codes: np.ndarray, bins: int) -> np.ndarray:
 
 
 def _compute_ternary_patterns(grey: np.ndarray, radius: int) -> np.ndarray:
-    """SILTP: is each of four neighbours darker than the pixel, about the same, or brighter?"""
+    """Return SILTP codes: whether each of four neighbours at `radius` is darker, within `TOLERANCE`, or brighter."""
     padded = np.pad(grey, radius, mode="edge")
     height, width = grey.shape
     codes = np.zeros(grey.shape, np.intp)

@@ -11,7 +11,7 @@ STRIPES, BINS = 8, 512
 _WEIGHTS = compute_centre_weights(compute_bin_centres(WIDTH), 11 / WIDTH)
 # Clothes use only the middle of Lab's a and b axes, so those are stretched four times.
 _STRETCH = np.stack([np.arange(256), *[(np.arange(256) * 4 - 384).clip(0, 255)] * 2], axis=-1).astype(np.uint8)[None]
-# Each bin shares with its neighbours along every axis, so a slight change of colour is a slight change of histogram.
+# Bins are smoothed along every axis, so a small change of colour is a small change of histogram.
 _SPREAD = cv2.sepFilter2D(
     np.eye(8, dtype=np.float32), -1, cv2.getGaussianKernel(3, 0.5), np.ones(1), borderType=cv2.BORDER_REFLECT
 )
@@ -20,7 +20,7 @@ _SPREAD_TWICE = np.kron(_SPREAD, _SPREAD)
 
 @compile_function()
 def _compute_histograms(image: np.ndarray) -> np.ndarray:
-    """(stripes, 8, 8, 8): the pixels' weights, summed by colour."""
+    """Return (stripes, 8, 8, 8) colour histograms, with each pixel weighted by its column."""
     counts = np.zeros((STRIPES, 8, 8, 8))
     for y in range(HEIGHT):
         cube = counts[y * STRIPES // HEIGHT]
@@ -30,7 +30,7 @@ def _compute_histograms(image: np.ndarray) -> np.ndarray:
 
 
 class ColourStripes(Descriptor):
-    """HSV and Lab histograms under two lightings."""
+    """HSV and Lab histograms under two illumination normalisations."""
 
     blocks = (4 * STRIPES * BINS,)
     heights = np.tile(compute_bin_centres(STRIPES).repeat(BINS), 4)
