@@ -133,7 +133,7 @@ def compute_max_image_count(points: Sequence[InsertionPoint]) -> int:
 
 
 def compute_embedding_error(embeddings: np.ndarray, sharp: np.ndarray) -> float:
-    """The mean squared distance, at unit length, from each embedding to that of its sharp image."""
+    """Return the mean squared distance, at unit length, from each embedding to that of its sharp image."""
     return float(np.square(l2_normalise(embeddings) - l2_normalise(sharp)).sum(axis=1).mean())
 
 
@@ -145,12 +145,12 @@ def adapt(
     seed: int = 0,
     required_by: str | None = None,
 ) -> Backbone:
-    """A copy of the backbone with adapters for the sizes that the user's small images have. It needs no labels.
+    """Return a copy of `backbone` with adapters for the sizes of the small `areas`. It needs no labels.
 
     Args:
-        sharp: A few hundred training gallery images, as RGB bytes. Any that are small themselves are left out.
+        sharp: A few hundred training gallery images, as RGB bytes. Any that are small themselves are excluded.
         areas: The number of pixels in each of the user's training images, in both domains.
-        shrink: Makes the bridge: an image as the probes' camera would give it, with about so many pixels.
+        shrink: Creates the bridge: degrades an image as the probes' camera would, to about a given pixel count.
         required_by: An option that needs adapters. If the input allows none, an `InputError` names it and the cause.
     """
     network, plain, rng = backbone.network, backbone.plain(), np.random.default_rng(seed)

@@ -29,8 +29,8 @@ def refine_adapters(
 
     Args:
         sharp: Training gallery images, as RGB bytes.
-        shrink: Gives an image as the probes' camera would, with about so many pixels.
-        step_count: The steps of all the sets together.
+        shrink: Degrades an image as the probes' camera would, to about a given pixel count.
+        step_count: The total number of steps, over all sets.
     """
     network, plain, rng = backbone.get_torch_network(), backbone.plain(), np.random.default_rng(0)
     assert network
@@ -80,7 +80,7 @@ def _train_set(
     centre: torch.Tensor,
     step_count: int,
 ) -> AdapterSet:
-    """Adam, at a rate that is proportional to each tensor's root mean square and falls linearly to 0."""
+    """Train `adapter_set` with Adam, at rates proportional to each tensor's RMS that decay linearly to 0."""
     adapters = {adapter.point.name: adapter for adapter in adapter_set.adapters}
     weights: Weights = {
         point: {name: centre.new_tensor(array).requires_grad_() for name, array in adapter.weights.items()}

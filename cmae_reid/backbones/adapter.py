@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Adapter:
     """An affine map from each position of a feature map, and its 3 × 3 neighbours, to a sharp image's values.
 
-    The neighbours are seen through a few principal components, which costs a fraction of a full convolution. The
+    The neighbours are projected onto a few principal components, which costs a fraction of a full convolution. The
     weights have the layout of a convolution's. Tokens have no grid, and so no neighbours.
     """
 
@@ -85,7 +85,7 @@ class Adapter:
         return builder("Relu", result) if self.rectify else result
 
     def __call__(self, values: torch.Tensor, weights: Mapping[str, torch.Tensor] | None = None) -> torch.Tensor:
-        """The same in torch, for a batch. `weights` are tensors that replace its own."""
+        """Apply the adapter in torch to a batch of `values`. `weights` are tensors that replace its own."""
         from torch.nn.functional import conv2d
 
         own = weights or {name: values.new_tensor(value) for name, value in self.weights.items()}

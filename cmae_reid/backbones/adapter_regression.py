@@ -15,10 +15,10 @@ BATCH_SIZE = 32
 
 
 def solve_ridge(batches: Iterator[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
-    """The weights (inputs, targets) and the bias (targets,) that best predict targets from inputs.
+    """Return the ridge regression's weights, (inputs, targets), and bias, (targets,).
 
-    Each batch is a pair of (rows, inputs) and (rows, targets). The penalty on the weights is a share of the inputs'
-    mean scatter. It is what training on endless noisy copies of the inputs would come to: marginalised noise.
+    Each batch is a pair of (rows, inputs) and (rows, targets). The penalty is a fraction of the inputs' mean scatter.
+    It is equivalent to training on infinitely many noisy copies of the inputs: marginalised noise.
     """
     first = next(batches)
     origin = first[0].mean(axis=0)  # Shifting by an approximate mean avoids cancellation in float32.
@@ -50,7 +50,7 @@ def gather_positions(point: InsertionPoint, values: np.ndarray, positions: np.nd
 
 
 def gather_neighbourhoods(maps: np.ndarray, positions: np.ndarray, dilation: int) -> np.ndarray:
-    """(images, samples, channels × 3 × 3): what a convolution with zero padding sees at each position."""
+    """Return (images, samples, channels × 3 × 3): a zero-padded convolution's inputs at `positions`."""
     padded = np.pad(maps, [(0, 0), (0, 0), (dilation, dilation), (dilation, dilation)])
     span = 2 * dilation + 1
     windows = np.lib.stride_tricks.sliding_window_view(padded, (span, span), axis=(2, 3))[..., ::dilation, ::dilation]
@@ -59,16 +59,16 @@ def gather_neighbourhoods(maps: np.ndarray, positions: np.ndarray, dilation: int
 
 
 def compute_principal_components(samples: np.ndarray, count: int) -> np.ndarray:
-    """(count, channels): the directions in which (rows, channels) vary most."""
+    """Return the top (count, channels) principal directions of (rows, channels) `samples`."""
     centred = samples - samples.mean(axis=0)
     width = samples.shape[1]
     return scipy.linalg.eigh(centred.T @ centred, subset_by_index=(max(0, width - count), width - 1))[1].T
 
 
 def assign_bands(point: InsertionPoint) -> np.ndarray:
-    """The band of each position. Each band has its own bias, as the mean activation depends on the height.
+    """Return the band of each position. Each band has its own bias, as the mean activation depends on the height.
 
-    In a map, a band is a row. Tokens are shared out in order, so a class token has one to itself where they are few.
+    In a map, a band is a row. Tokens are split in order, and up to `MAX_TOKEN_BANDS` tokens get one band each.
     """
     count = min(point.positions, MAX_TOKEN_BANDS) if point.has_tokens else point.shape[1]
     return np.arange(point.positions) * count // point.positions
@@ -86,7 +86,7 @@ def fit_adapter(point: InsertionPoint, bridge: np.ndarray, teacher: np.ndarray, 
     sample = own[:, ::8].reshape(-1, point.channels)
     basis = None if point.has_tokens else compute_principal_components(sample, tuning.ADAPTER_COMPONENTS)
     dilation = 1 if point.has_tokens else max(1, point.shape[1] // tuning.ADAPTER_DILATION_DIVISOR)
-    # A band's indicator has about a channel's spread, so that one ridge suits both.
+    # Indicators are scaled to about a channel's standard deviation, so that one ridge suits both.
     indicators = np.eye(bands[-1] + 1, dtype=np.float32) * np.sqrt(sample.var(axis=0).mean() * float(bands[-1] + 1))
 
     def iterate_batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:

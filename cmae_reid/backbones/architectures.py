@@ -26,7 +26,7 @@ TIMM_PREFIX, TRANSFORMERS_PREFIX = "timm:", "hf:"
 
 
 def load_checkpoint_reader() -> Any:
-    """The plugin's reader of torchreid checkpoints. Loading it imports torch and torchreid."""
+    """Return the plugin's reader of torchreid checkpoints. Loading it imports torch and torchreid."""
     return entry_points(group="cmae_reid.checkpoints")["torchreid"].load()
 
 

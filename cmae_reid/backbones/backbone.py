@@ -34,14 +34,14 @@ if TYPE_CHECKING:
 
 
 def check_embedding(shapes: Sequence[list[int]], source: object) -> None:
-    """Refuse a network whose outputs, given by their shapes for a batch of one, are anything but one vector."""
+    """Raise unless `shapes`, a network's output shapes for a batch of one, describe exactly one vector."""
     if len(shapes) != 1 or shapes[0][:1] != [1] or sum(length > 1 for length in shapes[0]) != 1:
         description = f"{len(shapes)} outputs" if len(shapes) != 1 else f"an output of shape {shapes[0]} for one image"
         raise InputError(f"{source} has {description}. A backbone must give one vector an image, and nothing else.")
 
 
 class Backbone:
-    """Turns RGB images, at their own size, into embeddings. `load_backbone` and `from_module` make one.
+    """Maps RGB images, at their native size, to embeddings. `load_backbone` and `from_module` create one.
 
     Args:
         graph: The network as a graph, which OpenVINO runs on the CPU.
@@ -49,7 +49,7 @@ class Backbone:
         sets: The adapters for each size of image, from the smallest up.
         stripes: How many horizontal stripes to pool from inner maps, as blocks after the embedding.
         checkpoint: The architecture and the weights, from which the module can be rebuilt.
-        camera_adapters: What the images that get none of `sets` go through.
+        camera_adapters: The adapters for images that get none of `sets`.
         precision: "f32", or "bf16" for the graph on processors that have it.
     """
 
@@ -82,9 +82,10 @@ class Backbone:
         device: str = "auto",
         bgr: bool = False,
     ) -> Backbone:
-        """From a copy of a torch model that takes normalised RGB, or `bgr`, images of this (height, width).
+        """Create a backbone from a copy of `module`, which takes normalised RGB or `bgr` images of `size`.
 
-        If the model cannot be turned into a graph, it runs in torch, and a saved file holds its adapters but not it.
+        `size` is (height, width). If the module cannot be converted to a graph, it runs in torch, and a saved file
+        holds its adapters but not the module.
         """
         from cmae_reid.backbones.torch_backend import TorchNetwork
 
@@ -143,7 +144,7 @@ class Backbone:
         return other
 
     def with_adapters(self, sets: Sequence[AdapterSet]) -> Backbone:
-        """A copy with these adapters in place of its own."""
+        """Return a copy with `sets` in place of its own adapter sets."""
         return self._replace_attributes(sets=tuple(sets))
 
     def with_camera_adapters(self, adapters: Sequence[CameraAdapter]) -> Backbone:
@@ -218,7 +219,7 @@ class Backbone:
         return repr([*network, self.stripes, adapters and adapters.digest, camera_digest.hexdigest()])
 
     def state(self) -> BackboneState:
-        """Arrays and JSON values, from which `from_state` needs no other file."""
+        """Return arrays and JSON values, from which `from_state` needs no other file."""
         return {
             "graph": self.graph.to_state() if self.graph else None,
             "sets": [adapter_set.to_state() for adapter_set in self.sets],

@@ -28,7 +28,7 @@ class CameraAdapter:
         return builder("Add", builder("Mul", values, scales), offsets)
 
     def __call__(self, values: torch.Tensor, cameras: np.ndarray) -> torch.Tensor:
-        """The same in torch, for a batch and its (images,) camera indices."""
+        """Apply the adapter in torch to a batch of `values` with (images,) indices `cameras`."""
         return values * values.new_tensor(self.scales[cameras]) + values.new_tensor(self.offsets[cameras])
 
     def to_state(self) -> CameraAdapterState:

@@ -22,7 +22,7 @@ class InsertionPoint:
 
     @classmethod
     def from_shape(cls, name: str, shape: Sequence[int], size: Sequence[int]) -> InsertionPoint:
-        """Tell a map from tokens by which pair of axes has the proportions of the image, whose `size` is given."""
+        """Create a point, classified as a map or as tokens by which pair of axes has the aspect ratio of `size`."""
         if len(shape) != 3:
             return cls(name, list(shape), has_tokens=True)
         leading, trailing = (abs(math.log(rows / columns * size[1] / size[0])) for rows, columns in pairwise(shape))
@@ -60,19 +60,19 @@ def find_insertion_points(steps: Mapping[Hashable, Operation]) -> list[Insertion
     """Return the insertion points in topological order.
 
     A result qualifies if no skip connection crosses it. Where only activations and pooling lie between several, one
-    adapter does for all, and it goes after the last.
+    adapter covers them all, and it goes after the last.
     """
     order = list(TopologicalSorter({key: step.inputs for key, step in steps.items()}).static_order())
     last_read = {source: index for index, key in enumerate(order) for source in steps[key].inputs}
     points: list[InsertionPoint] = []
-    reach, weights_since_cut = 0, True
+    reach, has_weights_since_point = 0, True
     for index, key in enumerate(order):
         point = steps[key].result
-        weights_since_cut |= steps[key].weighted
+        has_weights_since_point |= steps[key].weighted
         if reach <= index and point and point.channels >= MIN_CHANNELS and point.positions >= MIN_POSITIONS:
-            if not weights_since_cut:
+            if not has_weights_since_point:
                 points.pop()
             points.append(point)
-            weights_since_cut = False
+            has_weights_since_point = False
         reach = max(reach, last_read.get(key, 0))
     return points

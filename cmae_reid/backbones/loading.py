@@ -79,7 +79,7 @@ def load_backbone(
     if pixels is not None and pixels not in PIXELS:
         raise InputError(f"--pixels is {pixels!r}. It must be {_CHOICES}.")
     size = None if input_size is None else _parse_input_size(input_size)
-    resolve_device(device)  # Refuses a wrong name before any download.
+    resolve_device(device)  # Rejects an invalid name before any download.
     if isinstance(source, Backbone):
         if pixels or size:
             raise InputError("A Backbone has its own preprocessing. Omit pixels and input_size.")
@@ -149,7 +149,7 @@ def _convert_module(
     pixels: str | None,
     size: list[int] | None,
 ) -> Backbone:
-    """`pixels` and `size` override `preprocessing`."""
+    """Return `module` as a backbone on the CPU. `pixels` and `size` override `preprocessing`."""
     if pixels == "bgr":
         raise InputError("A torch checkpoint or module takes RGB. --pixels cannot be bgr.")
     size = size or list(preprocessing.size)
@@ -190,7 +190,7 @@ def _resolve_pixels(provided: str | None, known: str | None, path: Path) -> str:
 
 
 def _check_single_normalisation(graph: OpenVinoNetwork, pixels: str, path: Path) -> None:
-    """Refuse `pixels` that contradict the arithmetic which the graph itself applies to its input."""
+    """Raise if `pixels` contradicts the normalisation that `graph` itself applies to its input."""
     gain, offset = graph.measure_input_normalisation()
     if gain < 0.1 or abs(offset / gain) > 20:
         expected = ["rgb", "bgr"]
@@ -240,7 +240,7 @@ def _load_graph(path: Path, pixels: str | None, size: list[int] | None) -> OpenV
 
 
 def _get_input_layout(inputs: list[Any], path: Path, requested_size: list[int] | None) -> dict[str, Any]:
-    """The size and the order of axes of a graph's one input. A dynamic size defaults to DEFAULT_INPUT_SIZE."""
+    """Return the size and axis order of a graph's one input. A dynamic size defaults to DEFAULT_INPUT_SIZE."""
     lengths = [axis.get_length() if axis.is_static else None for axis in inputs[0]] if len(inputs) == 1 else []
     if len(lengths) != 4 or 3 not in (lengths[1], lengths[3]):
         description = f"an input of shape {inputs[0]}" if len(inputs) == 1 else f"{len(inputs)} inputs"

@@ -38,12 +38,12 @@ class Preprocessing:
     channels_last: bool = False
 
     def resize_images(self, images: Sequence[np.ndarray]) -> np.ndarray:
-        """(images, height, width, 3) bytes. Pillow's bilinear filter is the one that torchreid and timm train with."""
+        """Return (images, height, width, 3) uint8, resized with Pillow's bilinear filter, as in torchreid and timm."""
         height, width = self.size
         return np.array([Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR) for image in images])
 
     def compute_affine(self) -> tuple[np.ndarray, np.ndarray]:
-        """The factor and the offset of each channel's bytes, each of shape (3, 1, 1)."""
+        """Return the factor and the offset of each channel's bytes, each of shape (3, 1, 1)."""
         mean, std = np.array([self.mean, self.std], np.float32).reshape(2, 3, 1, 1)
         return 1 / (255 * std), -mean / std
 
@@ -83,7 +83,7 @@ class Network(Protocol):
     def compile_function(
         self, results: Sequence[str], adapters: Sequence[Adapter] = (), start: InsertionPoint | None = None
     ) -> BatchFunction:
-        """The network, or a part of it, as a function from one batch to several. Threads may share it.
+        """Return the network, or a part of it, as a thread-safe function from one batch to a batch for each result.
 
         Args:
             results: The outputs or insertion points to return. A point's value is that after its adapter.
@@ -106,7 +106,7 @@ class Network(Protocol):
 
 
 def _build_pooling_matrix(parts: int, length: int) -> np.ndarray:
-    """(parts, length): the mean of each part. As in torch's adaptive pooling, parts may share their ends."""
+    """Return the (parts, length) matrix that averages each part. As in adaptive pooling, parts may overlap."""
     weights = np.zeros((parts, length), np.float32)
     for part in range(parts):
         weights[part, part * length // parts : -(-(part + 1) * length // parts)] = 1
@@ -114,7 +114,7 @@ def _build_pooling_matrix(parts: int, length: int) -> np.ndarray:
 
 
 def build_grid_weights(height: int, width: int, rows: int, columns: int = 1) -> tuple[np.ndarray, np.ndarray]:
-    """The (rows, height) and (width, columns) matrices that average a map. A single column favours its centre."""
+    """Return (rows, height) and (width, columns) matrices that average a map. A single column is centre-weighted."""
     if columns > 1:
         return _build_pooling_matrix(rows, height), _build_pooling_matrix(columns, width).T
     centred = compute_centre_weights(compute_bin_centres(width), 0.25).astype(np.float32)
@@ -122,7 +122,7 @@ def build_grid_weights(height: int, width: int, rows: int, columns: int = 1) -> 
 
 
 def pool_grid(maps: np.ndarray, rows: int, columns: int = 1) -> np.ndarray:
-    """Signed square roots of the means of (images, channels, height, width): (images, channels × rows × columns)."""
+    """Return the signed square roots of the grid means of `maps`, as (images, channels × rows × columns)."""
     down, across = build_grid_weights(maps.shape[2], maps.shape[3], rows, columns)
     pooled = np.array([down @ (image @ across) for image in maps]).reshape(len(maps), -1)
     return np.sign(pooled) * np.sqrt(np.abs(pooled))

@@ -42,7 +42,7 @@ class OnnxGraphBuilder:
         return "camera"
 
     def get_tensor_name(self, operand: Operand) -> str:
-        """The name of a tensor, or of a new constant: int64 for whole numbers, and otherwise float32."""
+        """Return the name of a tensor, or of a new constant: int64 for whole numbers, and otherwise float32."""
         if isinstance(operand, str):
             return operand
         values = np.asarray(operand)
@@ -64,7 +64,7 @@ class OnnxGraphBuilder:
         self.invocations.append(BackboneInvocation())
 
     def read_tensor(self, tensor: str, shape: list[int]) -> str:
-        """One of the network's tensors, given its shape for one image."""
+        """Return the graph's name for the network's `tensor`, whose `shape` is for one image."""
         invocation = self.invocations[-1]
         if tensor in invocation.writes:
             return invocation.writes[tensor]
@@ -129,7 +129,7 @@ def _copy_layers(network: onnx.GraphProto, invocation: BackboneInvocation, prefi
     types = {prefix + item.name: item.type.tensor_type.elem_type for item in (image, *network.value_info)}
 
     def create_cast(name: str) -> onnx.NodeProto:
-        """The added operations use float32, and the network may use another type."""
+        """Return a cast from the added operations' float32 to the network's type for the tensor `name`."""
         return helper.make_node("Cast", [writes[name]], [name], to=types.get(name) or FLOAT)
 
     layers = [create_cast(prefix + image.name)]

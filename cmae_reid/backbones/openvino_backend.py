@@ -48,7 +48,7 @@ class CompiledModel:
         self._thread = threading.local()
 
     def __call__(self, batch: np.ndarray, *other_batches: np.ndarray) -> list[np.ndarray]:
-        """Each output, for a batch of each input.
+        """Return each output, for a batch of each input.
 
         Inference has batch size 1, so feature maps stay in the CPU cache, and no result can depend on the
         rest of the batch.
@@ -72,7 +72,7 @@ ARITHMETIC: dict[str, np.ufunc] = {"Add": np.add, "Subtract": np.subtract, "Mult
 
 
 def read_graph(definition: np.ndarray, weights: np.ndarray | None = None) -> ov.Model:
-    """From the bytes of an ONNX file, or those of an OpenVINO .xml and its .bin."""
+    """Read a model from the bytes of an ONNX file, or those of an OpenVINO .xml and its .bin."""
     if weights is None:
         return CORE.read_model(definition.tobytes())
     model = CORE.read_model(definition.tobytes(), weights.tobytes())

@@ -31,7 +31,7 @@ def create_timm_model(
 
 @contextmanager
 def _record_missing_keys() -> Iterator[list[str]]:
-    """timm loads non-strictly once it drops the classifier, and does not return the keys that were missing."""
+    """Yield the keys that loading misses. timm loads non-strictly without a classifier, and does not return them."""
     missing_keys: list[str] = []
     load_state_dict = torch.nn.Module.load_state_dict
 

@@ -87,7 +87,7 @@ class _WithInsertionPoints(torch.nn.Module):
 
 
 def _to_list(outputs: Any) -> list[torch.Tensor]:
-    """A Hugging Face model returns named tensors, of which one is the embedding."""
+    """Return `outputs` as a list. Of a Hugging Face model's named tensors, only the embedding is returned."""
     if isinstance(outputs, Mapping) and "last_hidden_state" in outputs:
         embeddings = [outputs[key] for key in ("image_embeds", "pooler_output") if key in outputs]
         return embeddings[:1] or [outputs["last_hidden_state"][:, 0]]
@@ -96,7 +96,7 @@ def _to_list(outputs: Any) -> list[torch.Tensor]:
 
 @contextmanager
 def _disable_tf32() -> Iterator[None]:
-    """cuDNN rounds to 10 bits by default, so a GPU's codes would differ from the CPU's."""
+    """Disable TF32, cuDNN's default, whose 10-bit mantissa would make a GPU's codes differ from the CPU's."""
     settings = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
     previous = [setting.fp32_precision for setting in settings]
     try:

@@ -73,7 +73,7 @@ def _drop_optional_weights(module: Any, missing_keys: Collection[str]) -> list[s
 
 @contextmanager
 def _suppress_load_report() -> Iterator[None]:
-    """The report warns of unused heads and of missing weights, which `load_image_encoder` checks itself."""
+    """Silence transformers' report of unused heads and missing weights, which `load_image_encoder` checks itself."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(logging.ERROR)
     try:
