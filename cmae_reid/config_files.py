@@ -20,14 +20,14 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _skip_blanks(cls, values: Any) -> Any:
-        """A key with nothing after it takes its default."""
+        """Drop the fields whose value is None, so that a key without a value takes its default."""
         if not isinstance(values, dict):
             return values
         return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
 
 
 def find_config(name: str | Path) -> Path:
-    """A file, or a shipped config by its name, such as viper_x8 or paper/kinface."""
+    """Return the path of `name`: a file, or a shipped config such as viper_x8 or paper/kinface."""
     package = Path(__file__).parent
     directory = (
         package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
@@ -43,12 +43,12 @@ def find_config(name: str | Path) -> Path:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, and a file that is small but huge or endless once its aliases are written out."""
+    """Rejects duplicate keys, recursive aliases, and files that exceed the limits once aliases are expanded."""
 
     def __init__(self, stream: str | bytes) -> None:
         super().__init__(stream)
         self._depth = 0
-        self._extents: dict[yaml.Node, tuple[int, int]] = {}  # The values and the levels in each finished node.
+        self._extents: dict[yaml.Node, tuple[int, int]] = {}  # The value count and depth of each finished node.
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         is_alias = self.check_event(yaml.AliasEvent)
@@ -72,7 +72,7 @@ class _Loader(yaml.SafeLoader):
         return values, levels
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """PyYAML would silently keep only the last of two sections with one name."""
+        """Compose a mapping, and raise on a duplicate key, of which PyYAML would silently keep the last."""
         node = super().compose_mapping_node(anchor)
         seen = set()
         for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
@@ -107,14 +107,14 @@ def _read_yaml(name: str | Path) -> Any:
 
 
 def _copy_aliases(value: Any) -> Any:
-    """A copy in which an alias is apart from its anchor, so that overriding one leaves the other."""
+    """Return a deep copy in which aliases are separate objects, so that an override changes only one."""
     if isinstance(value, dict):
         return {key: _copy_aliases(item) for key, item in value.items()}
     return [_copy_aliases(item) for item in value] if isinstance(value, list) else value
 
 
 def read_settings(name: str | Path | None, overrides: Iterable[tuple[str, str]]) -> dict[str, Any]:
-    """A YAML file with some dotted keys replaced. Their values are YAML too, and a number picks from a list."""
+    """Read the config `name` and apply `overrides`: dotted keys and YAML values. A numeric key indexes a list."""
     settings = (_read_yaml(name) if name else None) or {}
     if not isinstance(settings, dict):
         raise InputError(f"{name} must hold sections of keys and values. Start from a shipped config.")

@@ -1,7 +1,7 @@
 """Running a job on a Dask cluster.
 
-Dask hangs or fails obscurely on a task that it cannot unpickle. So our code travels as bytes, inside a task that needs
-only the standard library. The scheduler then does without the package, and a worker without it gives a plain error.
+Dask hangs or fails obscurely on a task that it cannot unpickle. So a job is sent as bytes, inside a task that needs
+only the standard library. The scheduler does not need this package, and a worker without it returns a clear error.
 """
 
 import hashlib
@@ -27,7 +27,7 @@ from cmae_reid.arrays import enable_memory_reuse
 from cmae_reid.errors import InputError
 
 CONNECT_TIMEOUT_SECONDS = 10
-WORKER_TIMEOUT_SECONDS = 60  # How long to wait for a worker to come back, once all are gone.
+WORKER_TIMEOUT_SECONDS = 60  # How long to wait for a worker to reconnect when none is left.
 POLL_SECONDS = 1
 Pool = tuple[Callable[[Any], Any], int]
 """A function that submits one batch and returns its future, and the number of workers."""
@@ -50,7 +50,7 @@ def get_installation_id() -> str:
 
 
 def run_batch(packed_job: io.BytesIO, packed_batch: bytes) -> Any:
-    """On a worker, and on one core as in the local pool: a threaded BLAS would round the descriptors differently."""
+    """Run a job on one batch in a worker. BLAS has one thread, as in the local pool, so that rounding is equal."""
     with _unpickle_lock:
         if packed_job not in _jobs:
             _jobs[packed_job] = pickle.loads(packed_job.getvalue())
@@ -60,7 +60,7 @@ def run_batch(packed_job: io.BytesIO, packed_batch: bytes) -> Any:
 
 
 def _create_standalone_task(expected: str) -> Callable[..., tuple[str | None, Any]]:
-    """A task that gives (what is wrong with its worker, the result). Being nested, it is sent whole, not by name."""
+    """Return a task that returns (its worker's error or None, the result). As a closure, it is pickled by value."""
 
     def run_task(*work: Any) -> tuple[str | None, Any]:
         try:
@@ -95,7 +95,7 @@ def _translate_errors(address: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class _TimedFuture:
-    """A Dask future that does not wait for ever."""
+    """A Dask future that times out after `WORKER_TIMEOUT_SECONDS` without any worker."""
 
     future: Any
     address: str
@@ -114,7 +114,7 @@ class _TimedFuture:
 
 
 def _check_versions(client: Any, address: str) -> None:
-    """Not even the standalone task survives another Python, and Dask's protocol changes between releases."""
+    """Raise if a node's minor version of Python or Dask differs. Pickled code and the protocol depend on them."""
     versions = client.get_versions()
     for name, machine in {"scheduler": versions["scheduler"], **versions["workers"]}.items():
         for package in ("python", "distributed"):
@@ -129,14 +129,14 @@ def _check_versions(client: Any, address: str) -> None:
 
 @contextmanager
 def open_cluster_pool(job: Callable[..., Any], address: str) -> Iterator[Pool]:
-    """A pool that runs `job` on the workers of the scheduler at `address`, once each has been checked."""
+    """Yield a pool that runs `job` on the workers of the scheduler at `address`, after checking each worker."""
     try:
         import cloudpickle
         from distributed import Client
     except ImportError:
         raise InputError('--scheduler needs Dask. Install the "dask" extra: pip install ".[dask]".') from None
     try:
-        with warnings.catch_warnings(action="ignore"):  # Dask's table of versions would come before our one line.
+        with warnings.catch_warnings(action="ignore"):  # Dask's version warning would precede `_check_versions`.
             client = Client(address, timeout=CONNECT_TIMEOUT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise InputError(f"No Dask scheduler answers at {address} ({error}). Check the address.") from None
@@ -147,7 +147,7 @@ def open_cluster_pool(job: Callable[..., Any], address: str) -> Iterator[Pool]:
         task = _create_standalone_task(get_installation_id())
         for worker, (problem, _) in client.run(task).items():
             _check_worker(worker, problem)
-        # The model travels once. As a task, not scattered data, it can be rebuilt if the workers that hold it die.
+        # The model is sent once. As a task, not scattered data, it can be rebuilt if the workers that hold it fail.
         with warnings.catch_warnings(action="ignore"):  # Dask would advise scattering anything this large.
             packed_job = client.submit(io.BytesIO, cloudpickle.dumps(job), pure=False)
 

@@ -25,14 +25,14 @@ class StorageError(CMAEError):
 
 
 def escape_control_characters(text: object) -> str:
-    """Return text that is safe to print. File names may hold control characters, which a terminal would obey."""
+    """Return text that is safe to print. File names may hold control characters, which a terminal would interpret."""
     return "".join(
         char if char.isprintable() or unicodedata.category(char) == "Zs" else ascii(char)[1:-1] for char in str(text)
     )
 
 
 def validate_settings[Schema: BaseModel](schema: type[Schema], values: Any, source: object) -> Schema:
-    """Check settings with pydantic, and put its first complaint in one line."""
+    """Return `values` validated against `schema`, or raise `InputError` with pydantic's first error in one line."""
     from pydantic import ValidationError
 
     try:

@@ -31,23 +31,23 @@ class Scores:
     """Fractions over the probes that have a match in the gallery. `skipped` counts the others."""
 
     cmc: np.ndarray
-    """`cmc[r - 1]` is the share of probes with a match in the top r."""
+    """`cmc[r - 1]` is the fraction of probes with a match in the top r."""
     mean_ap: float
     skipped: int
     ranks: np.ndarray
     """The rank of each probe's first match, from 1. It is 0 for a skipped probe."""
 
     def rank(self, r: int) -> float:
-        """The CMC at rank r, which may exceed the gallery's size."""
+        """Return the CMC at rank r, which may exceed the gallery's size."""
         return float(self.cmc[min(r, len(self.cmc)) - 1])
 
     def to_percentages(self) -> dict[str, float]:
-        """The ranking metrics of results.json."""
+        """Return the ranking metrics of results.json."""
         return {f"rank{r}": 100 * self.rank(r) for r in RANKS} | {"map": 100 * self.mean_ap}
 
 
 def summarise_metrics(trials: Sequence[dict[str, float]]) -> dict[str, dict[str, Any]]:
-    """Each metric's mean, standard deviation and value in every trial."""
+    """Return each metric's mean, standard deviation and value in every trial."""
     columns = {metric: [trial[metric] for trial in trials] for metric in trials[0]}
     return {name: {"mean": np.mean(row), "std": np.std(row), "trials": row} for name, row in columns.items()}
 
@@ -60,10 +60,10 @@ def evaluate(
     probe_cams: Labels | None = None,
     gallery_cams: Labels | None = None,
 ) -> Scores:
-    """CMC and mAP by Euclidean distance, one block of probes at a time.
+    """Return CMC and mAP by Euclidean distance, computed for one block of probes at a time.
 
-    With cameras, gallery rows of the probe's own person and camera are left out, as in torchreid. A wrong row as
-    close as a match ranks ahead of it. A row whose id is None matches nobody.
+    With cameras, gallery rows of the probe's own person and camera are excluded, as in torchreid. A non-match that
+    ties with a match ranks ahead of it. A row whose id is None matches nothing.
     """
     gallery = validate_matrix(gallery, "gallery")
     probes = validate_matrix(probes, "probes", gallery.shape[1])
@@ -80,7 +80,7 @@ def evaluate_distances(
     probe_cams: Labels | None = None,
     gallery_cams: Labels | None = None,
 ) -> Scores:
-    """`evaluate` for a (probes, gallery) matrix of distances that already exists."""
+    """Return the scores of `evaluate` for a precomputed (probes, gallery) matrix of `distances`."""
     distances = validate_matrix(distances, "distances")
     return evaluate_distance_blocks(
         distances.__getitem__, distances.shape, probe_ids, gallery_ids, probe_cams, gallery_cams
@@ -95,7 +95,7 @@ def evaluate_distance_blocks(
     probe_cams: Labels | None = None,
     gallery_cams: Labels | None = None,
 ) -> Scores:
-    """`evaluate` for a matrix of this (probes, gallery) `shape`, whose rows are computed a few at a time."""
+    """Return the scores of `evaluate` for a (probes, gallery) `shape`, calling `compute_distances` on row slices."""
     offsets = np.zeros(shape[1])
     blocks = ((part, compute_distances(part).astype(float), offsets, None) for part in iterate_chunks(*shape))
     return _score_blocks(blocks, shape, probe_ids, gallery_ids, probe_cams, gallery_cams)
@@ -105,9 +105,9 @@ _Block = tuple[slice, np.ndarray, np.ndarray, np.ndarray | None]
 
 
 def _iterate_product_blocks(probes: np.ndarray, gallery: np.ndarray) -> Iterator[_Block]:
-    """Blocks of −2 q·g, with the gallery terms that make them distances and the probe terms left out of those."""
+    """Yield (probe slice, −2 q·g, |g|², |q|²) for blocks of centred probes q and the centred gallery g."""
     gallery = np.ascontiguousarray(gallery, np.float32)
-    # Measuring from a typical row keeps a large common offset from drowning the differences.
+    # Centring on the median avoids catastrophic cancellation when the rows have a large common offset.
     sample = np.sort(gallery[:: len(gallery) // 64 + 1], axis=0)
     centre = sample[len(sample) // 2]
     offsets = _compute_squared_norms(gallery, centre)
@@ -133,7 +133,7 @@ def _compute_squared_norms(rows: np.ndarray, centre: np.ndarray) -> np.ndarray:
 def _rank_probe(
     row: np.ndarray, offsets: np.ndarray, length: float | None, own: np.ndarray, matches: np.ndarray
 ) -> tuple[int, float]:
-    """The first match's rank and the average precision. Only the wrong rows ahead of each match need counting."""
+    """Return the first match's rank and the average precision, by counting the non-matches ahead of each match."""
     for column in range(len(row)):
         row[column] += offsets[column]
     limits = row[matches]
@@ -205,7 +205,7 @@ def _score_blocks(
 
 
 def score_verification(true: np.ndarray, false: np.ndarray, rates: np.ndarray) -> tuple[float, np.ndarray]:
-    """The AUC of distances between true and false pairs, and the ROC at the given false accept rates."""
+    """Return the AUC for the distances of `true` and `false` pairs, and the ROC at the false accept `rates`."""
     from sklearn.metrics import auc, roc_curve
 
     is_true = np.arange(len(true) + len(false)) < len(true)

@@ -1,4 +1,4 @@
-"""Running one job over many batches, on this machine's cores or on a Dask cluster."""
+"""Running one job over many batches, on local cores or on a Dask cluster."""
 
 import math
 import os
@@ -21,13 +21,13 @@ THREAD_NAME_PREFIX = "cmae_reid worker"
 
 
 def _is_worker_thread() -> bool:
-    """A job that is itself one of several keeps to its own thread, as the other cores are taken."""
+    """Return whether this thread belongs to a pool. Nested jobs run serially, because the other cores are busy."""
     return threading.current_thread().name.startswith(THREAD_NAME_PREFIX)
 
 
 @contextmanager
 def _open_thread_pool(job: Callable[..., Any], maximum: int | None = None) -> Iterator[Pool]:
-    """The heavy work releases the interpreter lock, so threads use every core without copying the model."""
+    """Yield a pool of at most `maximum` threads. The jobs release the GIL, so threads scale and share one model."""
     cores = get_cpu_count()
     workers = max(1, min(cores, maximum or cores))
     pool = ThreadPoolExecutor(workers, thread_name_prefix=THREAD_NAME_PREFIX)
@@ -46,7 +46,7 @@ def map_batches[Item, Result](
     scheduler: str | None = None,
     batch_size: int = BATCH_SIZE,
 ) -> Iterator[Result]:
-    """`job` on each batch of `items`, in order. Only a few batches are in flight, so memory stays constant."""
+    """Yield `job` of each batch of `items`, in order. Pending batches are bounded, so memory stays constant."""
     size = batch_size
     if batch_size == BATCH_SIZE and scheduler is None:  # A few items are shared evenly, so that no core is idle.
         size = max(1, min(batch_size, math.ceil(len(items) / get_cpu_count())))
@@ -66,7 +66,7 @@ def map_batches[Item, Result](
 def map_tasks[Item, Result](
     job: Callable[[Item], Result], items: Sequence[Item], description: str, maximum: int | None = None
 ) -> Iterator[Result]:
-    """Return `job` of each item, in order, on up to `maximum` threads. Small eigenproblems need one core each."""
+    """Yield `job` of each item, in order, on up to `maximum` threads. Small eigenproblems need one core each."""
     if _is_worker_thread() or len(items) == 1:
         yield from map(job, items)
         return

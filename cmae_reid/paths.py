@@ -1,4 +1,4 @@
-"""Where caches live, and where pretrained files come from."""
+"""The cache directory, and the resolution of paths to pretrained files."""
 
 import os
 from pathlib import Path
@@ -11,12 +11,12 @@ HUB_PREFIX = "hf://"
 
 
 def get_cache_directory() -> Path:
-    """Everything in it can be deleted at any time that no command is running."""
+    """Return the cache directory. Its contents can be deleted whenever no command is running."""
     return Path(os.environ.get("CMAE_REID_CACHE") or user_cache_path("cmae_reid"))
 
 
 def resolve_file(source: str | Path, description: str) -> Path:
-    """A path, or hf://OWNER/REPOSITORY/FILE, which is downloaded from huggingface.co once."""
+    """Return the local path of `source`: a path, or hf://OWNER/REPOSITORY/FILE, which is downloaded once."""
     if not str(source).startswith(HUB_PREFIX):
         if not (path := Path(source).expanduser()).is_file():
             raise InputError(f"The {description} {source} does not exist. Check the path.")

@@ -64,7 +64,7 @@ def enable_progress() -> Iterator[None]:
 
 @contextmanager
 def pause_heartbeat() -> Iterator[None]:
-    """Keep the elapsed time off the terminal while the block writes to it, or waits for clients."""
+    """Hide the elapsed time while the block writes to the terminal, or waits for clients."""
     heartbeat = _HEARTBEAT.get()
     if heartbeat:
         heartbeat.change_pause_count(1)
@@ -77,7 +77,7 @@ def pause_heartbeat() -> Iterator[None]:
 
 @cache
 def _get_console() -> Console:
-    """Nested bars must share one."""
+    """Return the one console, which nested progress bars must share."""
     from rich.console import Console
 
     return Console(stderr=True)
