@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cmae_reid.data.samples import Sample
+from cmae_reid.data.samples import Sample, group_by_track
 from cmae_reid.data.trials import find_dataset_directory
 
 FRAMES_PER_SECOND, MAX_GAP_FRAMES, START_TIME = 25, 250, 1.4e9
@@ -56,13 +56,15 @@ def write_manifest(path: Path, samples: Sequence[Sample]) -> Path:
     return path
 
 
-def compute_pairwise_f1(people: np.ndarray, true_people: np.ndarray, cameras: np.ndarray) -> float:
-    """Return F1 in percent, over the pairs of tracks that are on different cameras."""
-
-    def count_pairs(*columns: np.ndarray) -> int:
-        def count_equal(*keys: np.ndarray) -> int:
-            return int(np.square(np.unique(np.column_stack(keys), axis=0, return_counts=True)[1]).sum())
-
-        return count_equal(*columns) - count_equal(*columns, cameras)
-
-    return 200 * count_pairs(people, true_people) / (count_pairs(people) + count_pairs(true_people))
+def switch_identities(samples: Sequence[Sample], rng: np.random.Generator) -> list[Sample]:
+    """Exchange the second halves of random pairs of one camera's tracks, so that a twentieth have two people."""
+    samples, groups = list(samples), group_by_track(samples)
+    eligible = [rows for rows in groups if len(rows) > 1]
+    chosen = [eligible[index] for index in rng.permutation(len(eligible))[: len(groups) // 20]]
+    chosen.sort(key=lambda rows: samples[rows[0]].camid)
+    for first, second in zip(chosen[::2], chosen[1::2], strict=False):
+        for own, other in ((first, second), (second, first)):
+            if samples[own[0]].camid == samples[other[0]].camid:
+                for row in own[len(own) // 2 :]:
+                    samples[row] = replace(samples[row], track=samples[other[0]].track, time=samples[other[0]].time)
+    return samples

@@ -1,5 +1,6 @@
 """The commands that prepare, fit and assess a model: `demo`, `run`, `crop`, `fit`, `evaluate` and `export`."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -54,6 +55,20 @@ def _print_results(results: dict[str, Any], report: Path | None) -> None:
         print_message(f"Report: {report}")
 
 
+def _print_link_scores(people: Path, truth: Path, as_json: bool) -> None:
+    from cmae_reid.workflows.evaluate_people import evaluate_people
+
+    scores = asdict(evaluate_people(people, truth))
+    titles = {"precision": "Precision", "recall": "Recall", "f1": "F1", "idf1": "IDF1", "count_error": "Count error"}
+    scores |= {name: 100 * scores[name] for name in titles if scores[name] is not None}
+    if as_json:
+        print_json(scores)
+        return
+    title = "Percent, on {track_count:,} labelled tracks of {true_person_count:,} people, linked into {person_count:,}:"
+    cells = ["" if scores[name] is None else f"{scores[name]:.1f}" for name in titles]
+    print_table(title.format_map(scores), list(titles.values()), [cells])
+
+
 def demo(out: Annotated[Path, Option(help="The output directory.")] = Path("demo")) -> None:
     """Fit, index, search and evaluate on synthetic people, with no download."""
     from cmae_reid.workflows.demo import demo
@@ -80,7 +95,7 @@ def run(
 
 
 def evaluate(
-    models: Annotated[list[Path], Argument(metavar="MODEL...", help="One or more models from `fit`.")],
+    models: Annotated[list[Path] | None, Argument(metavar="MODEL...", help="One or more models from `fit`.")] = None,
     gallery: Annotated[Path | None, Option(help="Labelled sharp images, or a file of features.")] = None,
     probes: Annotated[Path | None, Option(help="The same from the far-away camera.")] = None,
     manifest: Annotated[Path | None, Option(help="A CSV file with path, role, pid, and any of camid, track.")] = None,
@@ -95,8 +110,16 @@ def evaluate(
     device: Device = "auto",
     as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
     html: Annotated[Path | None, Option(help="Write a report too.")] = None,
+    people: Annotated[Path | None, Option(metavar="FILE", help="In place of models: people.csv from `link`.")] = None,
+    truth: Annotated[Path | None, Option(metavar="FILE", help="With --people: camid, track and pid of tracks.")] = None,
 ) -> None:
-    """Score saved models on people whom they were not fitted on, beside the plain features."""
+    """Score saved models on people whom they were not fitted on, or the result of `link` against labels."""
+    if people or truth or not models:
+        model_options = models, gallery, probes, manifest, layout, by_track, false_match_rate, transit_times, html
+        if not (people and truth) or any(model_options):
+            raise InputError("Give either MODEL with its test images, or --people and --truth with at most --json.")
+        _print_link_scores(people, truth, as_json)
+        return
     from cmae_reid.serialization.atomic_write import check_output_path, is_generated_page, write_file
     from cmae_reid.workflows.evaluate import evaluate
 
@@ -127,17 +150,19 @@ def evaluate(
 
 def crop(
     video: Annotated[Path, Argument(help="A video, or a directory of its frames.")],
-    boxes: Annotated[Path, Argument(help="A MOTChallenge text file, or a directory of Ultralytics labels.")],
+    boxes: Annotated[Path, Argument(help="A MOTChallenge or CSV file, or a directory of Ultralytics labels.")],
     out: Annotated[Path, Option(metavar="DIR", help="The directory for the crops and manifest.csv.")],
     camera: Annotated[str | None, Option(metavar="C", help="The camera's name. By default, the video's.")] = None,
     start: Annotated[
         str | None, Option(metavar="TIME", help="When the video starts, as in 2024-05-31T09:30:00.")
     ] = None,
-    fps: Annotated[float | None, Option(help="Frames a second, for a directory of frames.")] = None,
+    fps: Annotated[float | None, Option(help="Frames a second, where VIDEO has no rate or a wrong one.")] = None,
     per_track: Annotated[int, Option(help="The most crops of one track.")] = 8,
     box_format: Annotated[str | None, Option(metavar="ltwh|ltrb|cxcywh|yolo", help="What the coordinates are.")] = None,
     first_frame: Annotated[int | None, Option(metavar="N", help="The number that BOXES gives the first frame.")] = None,
     stride: Annotated[int, Option(metavar="N", help="The tracker processed every Nth frame.")] = 1,
+    stride_offset: Annotated[int, Option(metavar="K", help="The tracker skipped K frames before its first.")] = 0,
+    person_class: Annotated[list[int] | None, Option(metavar="N", help="The class of people. Repeatable.")] = None,
 ) -> None:
     """Cut a few good crops of each track out of a video."""
     from cmae_reid.workflows.crop import crop
@@ -153,6 +178,8 @@ def crop(
         box_format=box_format,
         first_frame=first_frame,
         stride=stride,
+        stride_offset=stride_offset,
+        person_classes=person_class or (),
     )
     print_message(f"{done.crops:,} crops of {done.tracks:,} tracks. Manifest: {done.manifest}")
     for problem in done.problems:
@@ -227,12 +254,14 @@ def fit(
 
 def link(
     source: Annotated[Path, Argument(help="A directory, a manifest or a file of features that names cameras.")],
-    out: Annotated[Path, Option(metavar="DIR", help="The directory for people.csv and people.html.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The directory for people.csv, visits.csv and the other files.")],
     model: Annotated[Path | None, Option(help="A model from `fit`. Give this or --backbone.")] = None,
     backbone: BackboneName = None,
     layout: Layout = None,
     feedback: FeedbackFile = None,
     transit_times: Annotated[bool, Option(help="Use the delays between cameras, if the times support them.")] = True,
+    min_probability: Annotated[float, Option(metavar="P", help="The least probability of a link.")] = 0.5,
+    visit_gap: Annotated[float, Option(metavar="MINUTES", help="A visit ends once a person is unseen so long.")] = 30,
     pixels: Pixels = None,
     input_size: InputSize = None,
     device: Device = "auto",
@@ -248,11 +277,13 @@ def link(
         layout=layout,
         feedback=feedback,
         transit_times=transit_times,
+        min_probability=min_probability,
+        visit_gap=visit_gap,
         pixels=pixels,
         input_size=input_size,
         device=device,
     )
-    print_message(f"People: {out / 'people.csv'} and {out / 'people.html'}")
+    print_message(f"People: {out / 'people.csv'} and {out / 'people.html'}. Beside them: visits.csv and flows.csv.")
     exit_on_failures(result.failures)
 
 

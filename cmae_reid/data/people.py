@@ -15,6 +15,7 @@ from cmae_reid.data.feedback import Feedback, FeedbackFile, TrackName, normalise
 from cmae_reid.data.people_table import PeopleTable
 from cmae_reid.data.review_file import ReviewFile
 from cmae_reid.data.samples import Sample, group_by_track
+from cmae_reid.data.track_parts import get_whole_name
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.errors import InputError
 from cmae_reid.serialization.atomic_write import (
@@ -84,7 +85,8 @@ class PeopleFiles:
         source_names = _normalise_names(source_tracks.names)
         linked_names = _normalise_names(review.track_names) if review else set(table.numbers)
         previous_names = linked_names | table.unlinked_names
-        previous = PreviousRun(table, FeedbackFile.read(self.feedback_path), previous_names - source_names)
+        erased_names = {name for name in previous_names - source_names if get_whole_name(name) not in source_names}
+        previous = PreviousRun(table, FeedbackFile.read(self.feedback_path), erased_names)
 
         table.check_annotated_rows(source_names | previous_names)
         if previous_names.isdisjoint(source_names) and any(previous.count_erased_rows()):

@@ -68,6 +68,20 @@ class Source:
         features = None if self.features is None else self.features[np.array(rows, int)]
         return Source([self.samples[row] for row in rows], features, self.model_id)
 
+    def sort_samples(self) -> Source:
+        """Return the samples by camera, track and time, so that no result depends on the order of a file's rows."""
+
+        def get_sort_key(row: int) -> tuple[str, str, float, str | bytes]:
+            sample = self.samples[row]
+            content = sample.key if self.features is None else self.features[row, :16].tobytes()
+            return sample.camid or "", sample.track or "", sample.time or 0, content
+
+        rows = sorted(range(len(self)), key=get_sort_key)
+        if rows == list(range(len(self))):
+            return self
+        features = None if self.features is None else self.features[rows]
+        return Source([self.samples[row] for row in rows], features, self.model_id)
+
     def describe(self) -> str:
         """What is known of the samples, in one line for the user to check."""
         parts = [f"{len(self):,} images"]

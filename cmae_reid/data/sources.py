@@ -10,6 +10,7 @@ from cmae_reid.data.images import find_images, read_crop
 from cmae_reid.data.labels import check_spellings
 from cmae_reid.data.manifest import MANIFEST_NAME, MANIFEST_SUFFIXES, read_manifest
 from cmae_reid.data.samples import Sample, Source
+from cmae_reid.data.track_parts import split_reused_tracks
 from cmae_reid.data.validation import check_domains, drop_gallery_copies
 from cmae_reid.errors import InputError
 from cmae_reid.serialization.atomic_write import StrPath
@@ -131,7 +132,7 @@ def read_site(path: StrPath, layout: str | None = None) -> Source:
         )
     check_spellings((sample.pid for sample in site.samples), "person")
     check_spellings((sample.camid for sample in site.samples), "camera")
-    return site
+    return Source(split_reused_tracks(site.samples), site.features, site.model_id)
 
 
 def _read_manifest_domains(path: Path) -> tuple[Source, Source]:

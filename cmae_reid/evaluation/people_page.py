@@ -13,12 +13,13 @@ from cmae_reid.data.samples import Sample, group_by_track
 from cmae_reid.data.times import format_time
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.evaluation.report import encode_figure, load_thumbnail
-from cmae_reid.model.linking import Links
-from cmae_reid.model.transit_times import list_linked_pairs
+from cmae_reid.linking.linker import Links
+from cmae_reid.linking.transit_times import list_linked_pairs
 from cmae_reid.pages import render_page
 from cmae_reid.parallel import map_batches
 
 MAX_SHOWN_TRACKS = 3000  # About 10 MB of thumbnails.
+DOUBTFUL_PROBABILITY = 0.8
 MAX_PLOTTED_PAIRS, PLOT_COLUMNS, PLOT_BINS = 12, 3, 60
 
 
@@ -63,7 +64,9 @@ def render_people_page(samples: Sequence[Sample], tracks: Tracks, numbers: np.nd
         track_count=len(tracks),
         camera_count=len(tracks.camera_names),
         plot=_plot_transit_times(tracks, links),
-        uses_times=links.transit_times is not None,
+        uses_times=links.uses_times,
+        count=links.person_count,
+        doubtful_probability=DOUBTFUL_PROBABILITY,
     )
 
 
@@ -75,7 +78,7 @@ def _plot_transit_times(tracks: Tracks, links: Links) -> str | None:
     busiest = Counter(map(tuple, tracks.cameras[pairs].tolist())).most_common(MAX_PLOTTED_PAIRS)
     if not busiest:
         return None
-    spellings = dict(zip(tracks.cameras.tolist(), (camid for camid, _ in tracks.names), strict=True))
+    spellings = tracks.camera_spellings
     row_count = -(-len(busiest) // PLOT_COLUMNS)
     figure = Figure(figsize=(10.5, 0.5 + 1.9 * row_count), layout="constrained")
     for index, ((source, target), count) in enumerate(busiest, 1):

@@ -27,7 +27,7 @@ from cmae_reid.estimator.encoders import PlainEncoders, attach_model_id, check_r
 from cmae_reid.estimator.hubness import remix_codes
 from cmae_reid.estimator.site_encoders import SiteEncoders
 from cmae_reid.features.extractor import Extractor
-from cmae_reid.model.transit_times import TransitTimes
+from cmae_reid.linking.transit_times import TransitTimes
 from cmae_reid.model.true_matches import TrueMatches
 from cmae_reid.parallel import map_batches
 from cmae_reid.serialization.atomic_write import StrPath
@@ -338,7 +338,9 @@ class Matcher:
         if "matcher" not in file.parts:
             return cls(encoders, record=record)
         with file.read_part("matcher") as part:
-            state = upgrade_matcher(part)
+            state, transit_times = upgrade_matcher(part), None
+            if state["transit_times"] and isinstance(encoders, SiteEncoders):
+                transit_times = TransitTimes.from_state(state["transit_times"], encoders.cameras)
             return cls(
                 encoders,
                 extractor=Extractor.from_state(state["extractor"]) if state["extractor"] else None,
@@ -348,6 +350,6 @@ class Matcher:
                 record=record,
                 origin=state["origin"],
                 has_training_codes=state["has_training_codes"],
-                transit_times=TransitTimes.from_state(state["transit_times"]) if state["transit_times"] else None,
+                transit_times=transit_times,
                 training_filter=state["training_filter"],
             )

@@ -13,11 +13,23 @@ from cmae_reid.estimator.hubness import Hubness, mix_cohort
 from cmae_reid.estimator.linalg import compute_second_moment
 from cmae_reid.estimator.person_balance import PersonBalance
 from cmae_reid.estimator.site_encoders import CameraNormaliser, SiteEncoders
+from cmae_reid.linking.linker import Links, TrackLinker
+from cmae_reid.linking.transit_times import TransitTimes, fit_transit_times
 from cmae_reid.metrics import evaluate
-from cmae_reid.model.linking import Links, link_tracks
 from cmae_reid.progress import track_progress
 
 AGREEMENT_PROBE_COUNT = 500
+MIN_TRUSTED_PROBABILITY = 0.7  # Of the links that the fit learns from. A wrong one would teach it to join look-alikes.
+
+
+@dataclass(frozen=True)
+class SiteFit:
+    """The encoders, the trusted links that they were fitted on, and (n, dim) mixtures of different people's codes."""
+
+    encoders: SiteEncoders
+    links: Links
+    transit_times: TransitTimes | None
+    cohort: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -46,8 +58,8 @@ def fit_site_encoders(
     use_times: bool = True,
     has_embedding: bool = True,
     max_dim: int | None = None,
-) -> tuple[SiteEncoders, Links, np.ndarray]:
-    """Return the encoders for (samples, width) features, the links that they were fitted on, and a cohort.
+) -> SiteFit:
+    """Fit on (samples, width) features.
 
     Args:
         blocks: The widths of the parts of a row.
@@ -64,13 +76,13 @@ def fit_site_encoders(
         advance(1)
 
         # 2. Whiten by what is known to be one person, and 3. link the tracks. Each step improves the other.
-        people = groups[tracks.sample_tracks]
+        people, linker = groups[tracks.sample_tracks], TrackLinker(MIN_TRUSTED_PROBABILITY, use_times)
         for _ in range(tuning.SITE_ITERATIONS):
             whitening = site_solver.fit_whitening(reduced.rows, reduced.total_scatter, people, dim)
             codes = l2_normalise(reduced.rows @ whitening)
             if has_embedding and (weight := compute_embedding_weight(people)):
                 codes = np.hstack([codes, weight * reduced.embeddings])
-            links = link_tracks(tracks.compute_means(codes), tracks, constraints, use_times)
+            links = linker.link_tracks(tracks.compute_means(l2_normalise(codes)), tracks, constraints)
             people = links.people[tracks.sample_tracks]
             advance(1)
 
@@ -81,7 +93,7 @@ def fit_site_encoders(
     cohort = create_cohort(encoders, features, balance)
     if len(cohort) >= tuning.MIN_HUB_PROBES:
         encoders = replace(encoders, hubness=Hubness(tuning.SITE_HUBNESS, cohort))
-    return encoders, links, cohort
+    return SiteFit(encoders, links, fit_transit_times(links.people, tracks) if use_times else None, cohort)
 
 
 def fit_linked_encoders(

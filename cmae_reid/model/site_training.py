@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,10 +12,11 @@ from cmae_reid import tuning
 from cmae_reid.arrays import sample_indices
 from cmae_reid.data.feedback import Feedback
 from cmae_reid.data.samples import CameraFunction, Source, group_by_track, map_images, measure_areas
+from cmae_reid.data.track_parts import cut_tracks, find_marked_cuts
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.errors import InputError
 from cmae_reid.features.extractor import Extractor
-from cmae_reid.model.linking import Links
+from cmae_reid.linking.linker import TrackLinker
 from cmae_reid.model.matcher import Matcher
 from cmae_reid.model.site_fitting import fit_site_encoders
 from cmae_reid.model.training import RECALL_PROBE_COUNT, FitOptions, FitResult
@@ -29,7 +31,7 @@ from cmae_reid.model.training_features import (
 
 log = logging.getLogger(__name__)
 
-MIN_TRACKS = 4
+MIN_TRACKS = 2
 
 
 def fit_site(
@@ -51,7 +53,10 @@ def fit_site(
     check_refinement(extractor, options.refine_steps)
     if extractor and extractor.backbone:
         extractor = extractor.with_backbone(extractor.backbone.with_stripes(tuning.SITE_STRIPES))
-    feedback.resolve_pairs(Tracks.from_samples(site.samples))  # Refuses a contradiction before the work.
+    site = replace(site, samples=cut_tracks(site.samples, find_marked_cuts(site.samples, feedback))).sort_samples()
+    tracks = Tracks.from_samples(site.samples)
+    feedback.resolve_pairs(tracks)  # Refuses a contradiction before the work.
+    TrackLinker().check_tracks(tracks)
     if extractor:
         site = _limit_samples(site, feedback, MAX_FEATURE_BYTES // (4 * extractor.width))
         site, areas = measure_areas(site, options.skip_unreadable)
@@ -76,11 +81,15 @@ def fit_site(
     blocks = extractor.blocks if extractor else [features.shape[1]]
     has_embedding = extractor is None or extractor.backbone is not None
     constraints = feedback.resolve_pairs(tracks)
-    encoders, links, cohort = fit_site_encoders(features, blocks, tracks, constraints, use_times, has_embedding, dim)
-    log.info(describe_links(links, tracks))
+    fit = fit_site_encoders(features, blocks, tracks, constraints, use_times, has_embedding, dim)
+    encoders, link_count = fit.encoders, len(tracks) - fit.links.people.max() - 1
+    log.info(
+        f"The fit learnt from {link_count:,} trusted link(s) among {len(tracks):,} tracks, and found "
+        f"{'' if fit.transit_times else 'no '}transit times."
+    )
 
     # 5. Keep mixtures of codes, on which a gallery calibrates its search.
-    probe_codes = cohort[sample_indices(len(cohort), RECALL_PROBE_COUNT)]
+    probe_codes = fit.cohort[sample_indices(len(fit.cohort), RECALL_PROBE_COUNT)]
     probe_codes = np.pad(probe_codes, [(0, 0), (0, len(encoders.hub_columns))])  # A probe's hub penalty is 0.
 
     used = {"hubness": tuning.SITE_HUBNESS if encoders.hubness else 0.0, "embedding_weight": encoders.embedding_weight}
@@ -90,19 +99,9 @@ def fit_site(
         probe_codes=probe_codes,
         record={"given": {}, "used": used, "details": {}},
         origin={"site": site.describe(), "cameras": ", ".join(tracks.camera_names)},
-        transit_times=links.transit_times,
+        transit_times=fit.transit_times,
     )
     return FitResult(matcher, seconds=time.perf_counter() - start_time)
-
-
-def describe_links(links: Links, tracks: Tracks) -> str:
-    """Return one line that says how many people were found, and whether times helped."""
-    views = np.unique(np.column_stack([links.people, tracks.cameras]), axis=0)
-    linked_count = np.count_nonzero(np.bincount(views[:, 0]) > 1)
-    return (
-        f"{len(tracks):,} tracks show about {links.people.max() + 1:,} people, {linked_count:,} of them on several "
-        f"cameras. Transit times were {'used' if links.transit_times else 'not used'}."
-    )
 
 
 def _extract_features(

@@ -1,26 +1,35 @@
 """`link`: who is who across a site's cameras."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from cmae_reid.arrays import l2_normalise
+from cmae_reid.data.feedback import Feedback
 from cmae_reid.data.people import PeopleFiles, assign_person_numbers
-from cmae_reid.data.samples import Source
+from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.sources import read_site
+from cmae_reid.data.times import format_time
+from cmae_reid.data.track_parts import cut_tracks, find_marked_cuts
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.errors import InputError
 from cmae_reid.evaluation.people_page import render_people_page
 from cmae_reid.features.cache import FeatureCache
+from cmae_reid.linking.assignments import PersonCount
+from cmae_reid.linking.linker import MIN_PROBABILITY, Links, TrackLinker
+from cmae_reid.linking.visits import VISIT_GAP_MINUTES, Visit, list_flows, list_visits
 from cmae_reid.model.encoding import encode_source
-from cmae_reid.model.linking import Links, link_tracks
 from cmae_reid.model.matcher import Matcher
-from cmae_reid.model.site_training import describe_links, fit_site
+from cmae_reid.model.site_training import fit_site
 from cmae_reid.model.training import FitOptions
 from cmae_reid.serialization.atomic_write import StrPath, check_output_path, is_generated_page
 from cmae_reid.stores.model_files import check_model_path
 from cmae_reid.workflows.config import BackboneOptions, make_site_extractor
+from cmae_reid.workflows.visit_tables import check_visit_tables, write_visit_tables
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +42,14 @@ class LinkResult:
 
     Attributes:
         people: The person's number, under each track's camera and name.
-        scores: How sure that is, from 0 to 1.
+        scores: The probability of that assignment.
+        person_count: The estimated number of people, with its range.
         failures: A message for each image that could not be read.
     """
 
     people: dict[tuple[str, str], int]
     scores: dict[tuple[str, str], float]
+    person_count: PersonCount
     links: Links
     failures: list[str]
 
@@ -52,11 +63,13 @@ def link(
     layout: str | None = None,
     feedback: StrPath | None = None,
     transit_times: bool = True,
+    min_probability: float = MIN_PROBABILITY,
+    visit_gap: float = VISIT_GAP_MINUTES,
     pixels: str | None = None,
     input_size: str | None = None,
     device: str = "auto",
 ) -> LinkResult:
-    """Link a site's tracks into people, and write people.csv and people.html into the directory `out`.
+    """Link a site's tracks into people, and write the people, their visits and the flows into the directory `out`.
 
     People keep the numbers that an earlier people.csv in `out` gave them, and its added columns are kept. The marks in
     `out`/feedback.csv are obeyed. Rows of either file whose track has been deleted from `source` are deleted.
@@ -67,20 +80,26 @@ def link(
         backbone: As for `fit`. A model is first fitted on `source`, and saved in `out` as site.cmae.
         feedback: A further CSV file of pairs of tracks that are the same person, or different people.
         transit_times: Whether to use the delays between cameras, if the times support them.
+        min_probability: The least probability of a link. A higher one trades recall for precision.
+        visit_gap: The minutes for which a person must be unseen for their visit to end.
     """
     if (model is None) == (backbone is None):
         raise InputError("Give either --model, or --backbone to fit one on SOURCE.")
     if model is not None and (pixels or input_size):
         raise InputError("--pixels and --input-size go with --backbone. A model has its own.")
+    if not visit_gap > 0:
+        raise InputError(f"The visit gap must be a positive number of minutes, but is {visit_gap}.")
     directory, inputs = Path(out), [source, model, feedback]
     files = PeopleFiles(directory)
     files.check_replaceable(inputs)
     check_output_path(directory / PAGE_NAME, "a page from cmae-reid", is_generated_page, inputs)
-    site, extra_feedback = read_site(source, layout), files.read_extra_feedback(feedback)
+    check_visit_tables(directory, inputs)
+    site, extra_feedback = read_site(source, layout).sort_samples(), files.read_extra_feedback(feedback)
     log.info(f"Site: {site.describe()}.")
     source_tracks = Tracks.from_samples(site.samples)
     marked_pairs = files.read_previous_run(source_tracks).merge_feedback(extra_feedback)
-    marked_pairs.resolve_pairs(source_tracks)  # Refuses a contradiction before the work.
+    linker = TrackLinker(min_probability, transit_times)
+    _check_site(linker, site.samples, source_tracks, marked_pairs)
     if model is None:
         check_model_path(directory / MODEL_NAME, inputs)
     else:
@@ -92,39 +111,66 @@ def link(
             options = BackboneOptions(backbone, pixels, input_size, device)
             extractor = make_site_extractor(site, None, options, FeatureCache())
             matcher = fit_site(site, extractor, FitOptions(skip_unreadable=True), marked_pairs, transit_times).matcher
-        site, tracks, codes, failures = _encode_tracks(matcher, site)
-        links = link_tracks(codes, tracks, marked_pairs.select_tracks(tracks).resolve_pairs(tracks), transit_times)
-        log.info(describe_links(links, tracks))
+        site, codes, failures = _encode_site(matcher, site)
+        linker.set_params(transit_times=matcher.transit_times)
+        samples, tracks, links = linker.link_samples(codes, site.samples, marked_pairs)
+        log.info(_describe_links(links, tracks))
 
         # Every file in `staged.directory` replaces its namesake in one transaction.
         with files.stage_run(source_tracks) as (staged, previous):
             numbers = assign_person_numbers(links.people, tracks, previous.table.numbers)
-            columns = {"person": numbers.tolist(), "score": [round(score, 3) for score in links.scores.tolist()]}
-            staged.write_tracks(
-                site.samples, tracks, columns, links.rivals, previous, extra_feedback.select_tracks(tracks)
-            )
-            (staged.directory / PAGE_NAME).write_bytes(render_people_page(site.samples, tracks, numbers, links))
+            visits = list_visits(numbers, tracks, 60 * visit_gap)
+            columns = _format_columns(tracks, numbers, links.scores, visits)
+            staged.write_tracks(samples, tracks, columns, links.rivals, previous, extra_feedback.select_tracks(tracks))
+            write_visit_tables(staged.directory, visits, list_flows(visits, tracks), tracks)
+            (staged.directory / PAGE_NAME).write_bytes(render_people_page(samples, tracks, numbers, links))
             if model is None:
                 matcher.save(staged.directory / MODEL_NAME)
     people, scores = (dict(zip(tracks.names, values.tolist(), strict=True)) for values in (numbers, links.scores))
-    return LinkResult(people, scores, links, failures)
+    return LinkResult(people, scores, links.person_count, links, failures)
 
 
-def _encode_tracks(matcher: Matcher, site: Source) -> tuple[Source, Tracks, np.ndarray, list[str]]:
-    """Return the readable samples, their tracks, each track's (tracks, dim) sum of codes, and the failures."""
-    tracks = Tracks.from_samples(site.samples)
-    sums = np.zeros((len(tracks), matcher.dim), np.float32)
-    readable_rows, failures = [], []
+def _check_site(linker: TrackLinker, samples: Sequence[Sample], tracks: Tracks, feedback: Feedback) -> None:
+    """Refuse before the work what the linker would refuse after it."""
+    linker.check_tracks(tracks)
+    if cut_rows := find_marked_cuts(samples, feedback):
+        tracks = Tracks.from_samples(cut_tracks(samples, cut_rows))
+    feedback.resolve_pairs(tracks)
+
+
+def _encode_site(matcher: Matcher, site: Source) -> tuple[Source, np.ndarray, list[str]]:
+    """Return the readable samples, their (samples, dim) codes in half precision, and the failures."""
+    codes = np.empty((len(site), matcher.dim), np.float16)
+    readable_rows: list[int] = []
+    failures = []
     for batch in encode_source(matcher, site, "either"):
-        np.add.at(sums, tracks.sample_tracks[batch.indices], batch.values)
+        codes[len(readable_rows) : len(readable_rows) + len(batch.indices)] = l2_normalise(batch.values)
         readable_rows += batch.indices
         failures += batch.failures
     for failure in failures:
         log.warning(failure)
     if not readable_rows:
         raise InputError("None of the site's images could be read.")
-    if not failures:
-        return site, tracks, sums, failures
-    kept_tracks = list(dict.fromkeys(tracks.sample_tracks[readable_rows].tolist()))
-    site = site.subset(readable_rows)
-    return site, Tracks.from_samples(site.samples), sums[kept_tracks], failures
+    return Source([site.samples[row] for row in readable_rows]), codes[: len(readable_rows)], failures
+
+
+def _format_columns(tracks: Tracks, numbers: np.ndarray, scores: np.ndarray, visits: list[Visit]) -> dict[str, Any]:
+    """Return the columns of people.csv after camid and track."""
+    visit_numbers = {track: visit.number for visit in visits for track in visit.tracks}
+    return {
+        "person": numbers.tolist(),
+        "score": [round(score, 3) for score in scores.tolist()],
+        "start": [None if np.isnan(time) else format_time(time) for time in tracks.start_times],
+        "end": [None if np.isnan(time) else format_time(time) for time in tracks.end_times],
+        "visit": [visit_numbers.get(track) for track in range(len(tracks))],
+    }
+
+
+def _describe_links(links: Links, tracks: Tracks) -> str:
+    views, count = np.unique(np.column_stack([links.people, tracks.cameras]), axis=0), links.person_count
+    return (
+        f"{len(tracks):,} tracks were linked into {links.people.max() + 1:,} people, "
+        f"{np.count_nonzero(np.bincount(views[:, 0]) > 1):,} of them on several cameras. "
+        f"Transit times were {'used' if links.uses_times else 'not used'}.\n"
+        f"Estimated number of people: {count.estimate:,}, probably from {count.lower:,} to {count.upper:,}."
+    )

@@ -4,30 +4,16 @@ Merging two clusters never makes a third more similar to them than it was to the
 clusters can merge at once, and the result is that of merging the best pair again and again.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 from scipy import sparse
 
-from cmae_reid.arrays import UNLABELLED, compute_group_sums, find_components
+from cmae_reid.arrays import UNLABELLED, compute_group_sums
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.jit import compile_function
-from cmae_reid.model.track_graph import TrackGraph, compute_pair_products
+from cmae_reid.linking.dendrogram import Dendrogram
+from cmae_reid.linking.track_graph import TrackGraph, compute_pair_products
 
 NO_PARTNER = -1
-
-
-@dataclass(frozen=True)
-class Dendrogram:
-    """Each track's initial cluster in `groups`, and the (merges, 2) clusters that merged at each of `similarities`."""
-
-    groups: np.ndarray
-    merges: np.ndarray
-    similarities: np.ndarray
-
-    def cut_at(self, threshold: float) -> np.ndarray:
-        """Return (tracks,) cluster indices after the merges at or above `threshold`."""
-        return find_components(self.groups.max() + 1, self.merges[self.similarities >= threshold])[self.groups]
 
 
 @compile_function()
@@ -44,18 +30,18 @@ def _find_mutual_partners(first: np.ndarray, second: np.ndarray, similarities: n
 
 @compile_function()
 def _find_overlaps(
-    clusters: np.ndarray, cameras: np.ndarray, start_times: np.ndarray, end_times: np.ndarray, partners: np.ndarray
+    clusters: np.ndarray, clocks: np.ndarray, start_times: np.ndarray, end_times: np.ndarray, partners: np.ndarray
 ) -> np.ndarray:
-    """Return whether each cluster overlaps its partner in time on a camera. Tracks come by camera and start time."""
-    last_cameras, last_ends = np.full(len(partners), -1), np.zeros(len(partners))
+    """Return whether each cluster overlaps its partner on one clock. Tracks come by clock, start and end."""
+    last_clocks, last_ends = np.full(len(partners), -1), np.zeros(len(partners))
     has_overlap = np.zeros(len(partners), np.bool_)
     for track, cluster in enumerate(clusters):
         partner = partners[cluster]
-        shares_camera = partner != NO_PARTNER and last_cameras[partner] == cameras[track]
-        if shares_camera and last_ends[partner] >= start_times[track]:
+        shares_clock = partner != NO_PARTNER and last_clocks[partner] == clocks[track]
+        if shares_clock and last_ends[partner] >= start_times[track]:
             has_overlap[cluster] = has_overlap[partner] = True
-        if last_cameras[cluster] != cameras[track] or last_ends[cluster] < end_times[track]:
-            last_cameras[cluster], last_ends[cluster] = cameras[track], end_times[track]
+        if last_clocks[cluster] != clocks[track] or last_ends[cluster] < end_times[track]:
+            last_clocks[cluster], last_ends[cluster] = clocks[track], end_times[track]
     return has_overlap
 
 
@@ -83,9 +69,10 @@ def agglomerate_tracks(
     sums, sizes = compute_group_sums(graph.vectors, groups), np.bincount(groups)
     labels = np.full(count, UNLABELLED)
     np.maximum.at(labels, groups, tracks.labels)
-    timed = np.flatnonzero(np.isfinite(tracks.start_times))
-    timed = timed[np.lexsort((tracks.start_times[timed], tracks.cameras[timed]))]
-    timeline = tracks.cameras[timed], tracks.start_times[timed], tracks.end_times[timed]
+    clocks, starts, ends = tracks.intervals.clocks, tracks.intervals.starts, tracks.intervals.certain_ends
+    timed = np.flatnonzero(np.isfinite(starts))
+    timed = timed[np.lexsort((ends[timed], starts[timed], clocks[timed]))]
+    timeline = clocks[timed], starts[timed], ends[timed]
 
     # A bonus of −∞ forbids a merge, and survives every sum.
     bonuses = np.where(tracks.are_simultaneous(*graph.edges.T), -np.inf, bonuses)
@@ -98,11 +85,11 @@ def agglomerate_tracks(
     while True:
         first, second = edges.coords
         edges.data[(labels[first] != UNLABELLED) & (labels[second] != UNLABELLED)] = -np.inf
-        totals = compute_pair_products(sums, sums, graph.signs, first, second) + edges.data
+        totals = compute_pair_products(sums, graph.signs, first, second) + edges.data
         means = totals / (sizes[first] * sizes[second])
         eligible = np.flatnonzero(means >= floor)
         if not len(eligible):
-            return Dendrogram(groups, np.concatenate(merges), np.concatenate(similarities))
+            return Dendrogram.from_merges(groups, np.concatenate(merges), np.concatenate(similarities))
         chosen = eligible[_find_mutual_partners(first[eligible], second[eligible], means[eligible], count)]
 
         partners = np.full(count, NO_PARTNER)

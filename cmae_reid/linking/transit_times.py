@@ -4,12 +4,14 @@ The prior is the likelihood ratio of a time difference: its density between one 
 two tracks of the same cameras. It needs no map, and a constant offset between two clocks only shifts the histogram.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from cmae_reid import tuning
 from cmae_reid.arrays import compute_group_sums
+from cmae_reid.data.tracks import Tracks
 from cmae_reid.serialization.schema import TransitTimesState
 
 BINS_PER_CAMERA_PAIR = 1 << 38  # Covers every time that can be parsed.
@@ -41,12 +43,19 @@ class TransitTimes:
         keys: Sorted. Each stands for an ordered pair of cameras and a bin of time differences.
         ratios: The likelihood ratio at each key. It is 0 at any other.
         share: The share of held-out links that the table explains. The prior is flat at 0.
+        camera_names: The normalised name of each camera, which a model's file has with its encoders.
     """
 
     camera_count: int
     keys: np.ndarray
     ratios: np.ndarray
     share: float
+    camera_names: Sequence[str] = ()
+
+    def find_cameras(self, camera_names: Sequence[str]) -> np.ndarray:
+        """Return this table's index for each normalised name, or `camera_count` if it has none."""
+        indices = {name: index for index, name in enumerate(self.camera_names)}
+        return np.array([indices.get(name, self.camera_count) for name in camera_names])
 
     def compute_bonuses(
         self, cameras: np.ndarray, times: np.ndarray, other_cameras: np.ndarray, other_times: np.ndarray
@@ -56,20 +65,25 @@ class TransitTimes:
         return np.log1p(odds * self.compute_ratios(cameras, times, other_cameras, other_times)).astype(np.float32)
 
     def compute_ratios(
-        self, cameras: np.ndarray, times: np.ndarray, other_cameras: np.ndarray, other_times: np.ndarray
+        self,
+        cameras: np.ndarray,
+        times: np.ndarray,
+        other_cameras: np.ndarray,
+        other_times: np.ndarray,
+        default: float = 1,
     ) -> np.ndarray:
-        """Return the likelihood ratios, which are 1 where a time or a camera is unknown."""
+        """Return the likelihood ratios, with `default` where a time or a camera is unknown."""
         delays = other_times - times
         ratios = _look_up_keys(self.keys, self.ratios, _compute_keys(self.camera_count, cameras, other_cameras, delays))
         is_known = np.isfinite(delays) & (cameras < self.camera_count) & (other_cameras < self.camera_count)
-        return np.where(is_known, ratios, 1)
+        return np.where(is_known, ratios, default)
 
     def to_state(self) -> TransitTimesState:
         return {"camera_count": self.camera_count, "keys": self.keys, "ratios": self.ratios, "share": self.share}
 
     @classmethod
-    def from_state(cls, state: TransitTimesState) -> TransitTimes:
-        return cls(state["camera_count"], state["keys"], state["ratios"], state["share"])
+    def from_state(cls, state: TransitTimesState, camera_names: Sequence[str]) -> TransitTimes:
+        return cls(state["camera_count"], state["keys"], state["ratios"], state["share"], camera_names)
 
 
 def list_linked_pairs(people: np.ndarray, times: np.ndarray) -> np.ndarray:
@@ -115,11 +129,12 @@ def _tabulate_ratios(pairs: np.ndarray, people: np.ndarray, cameras: np.ndarray,
     return TransitTimes(camera_count, keys, (linked / background).astype(np.float32), 0.0)
 
 
-def fit_transit_times(people: np.ndarray, cameras: np.ndarray, times: np.ndarray) -> TransitTimes | None:
-    """Return the prior from each track's person, camera and time, or None unless held-out links support it.
+def fit_transit_times(people: np.ndarray, tracks: Tracks) -> TransitTimes | None:
+    """Return the prior from each track's person, or None unless held-out links support it.
 
     The people are split in two. Each half's links are scored under the other half's table, mixed with a flat prior.
     """
+    cameras, times = tracks.cameras, tracks.times
     pairs = list_linked_pairs(people, times)
     linked_people, person_indices, pair_counts = np.unique(people[pairs[:, 0]], return_inverse=True, return_counts=True)
     if len(linked_people) < tuning.MIN_PEOPLE:
@@ -133,4 +148,4 @@ def fit_transit_times(people: np.ndarray, cameras: np.ndarray, times: np.ndarray
     if log_likelihoods.max() < tuning.MIN_TRANSIT_EVIDENCE:
         return None
     table = _tabulate_ratios(pairs, people, cameras, times)
-    return TransitTimes(table.camera_count, table.keys, table.ratios, float(shares[log_likelihoods.argmax(), 0]))
+    return replace(table, share=float(shares[log_likelihoods.argmax(), 0]), camera_names=tracks.camera_names)

@@ -1,0 +1,1 @@
+"""Linking tracks into people, on arrays. `linker.link_tracks` has the steps."""

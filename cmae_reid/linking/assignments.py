@@ -1,0 +1,111 @@
+"""From the merges' probabilities to people: each track's person and its probability, and the number of people."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import logit
+
+from cmae_reid.linking.classifier import Features, load_classifier
+from cmae_reid.linking.dendrogram import NO_NODE
+from cmae_reid.linking.merge_features import MIN_HEIGHT, compress_scores
+from cmae_reid.linking.merging import DELAY_WEIGHT, Merges
+from cmae_reid.linking.track_graph import compute_pair_products
+
+RANGE_DEVIATIONS = 1.645  # Nine in ten normal errors are smaller.
+SHARED_ERROR = 0.4  # Of the doubtful people: the error that all have in common, as when the site's prior is wrong.
+TRACK_FEATURES = "height", "delay", "gap_1", "smaller_level", "smaller_crop_count", "smaller_size", "larger_size"
+
+
+@dataclass(frozen=True)
+class Assignments:
+    """One cut of a dendrogram.
+
+    Attributes:
+        people: (tracks,) an index for each person, from 0.
+        rivals: (tracks,) the best-scoring track of another person, or −1.
+        features: Those of each track's assignment.
+    """
+
+    people: np.ndarray
+    rivals: np.ndarray
+    features: Features
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """(tracks,) the number of tracks of each track's person."""
+        return np.bincount(self.people)[self.people]
+
+
+@dataclass(frozen=True)
+class PersonCount:
+    """The estimated number of people, and a range that is meant to hold the true number nine times in ten."""
+
+    estimate: int
+    lower: int
+    upper: int
+
+
+def assign_tracks(merges: Merges, probabilities: np.ndarray, min_probability: float) -> Assignments:
+    """Cut the dendrogram, given the (merges,) `probabilities`, and describe each track's assignment."""
+    tree = merges.tree
+    node_roots = tree.find_roots(probabilities, min_probability)
+    roots = node_roots[tree.groups]
+    people, sizes = np.unique(roots, return_inverse=True)[1], tree.sizes[roots]
+
+    # The index NO_NODE selects the last value, which stands for a merge that was not made.
+    log_odds = np.concatenate([np.zeros(tree.leaf_count), logit(probabilities.clip(1e-4, 1 - 1e-4)), [logit(1e-4)]])
+    parents = np.append(tree.parents, NO_NODE)
+    first_merges = parents[tree.groups]
+    weakest = np.full(len(node_roots), logit(1 - 1e-4))
+    np.minimum.at(weakest, node_roots[tree.leaf_count :], log_odds[tree.leaf_count : -1])
+
+    means = tree.compute_means(merges.graph.vectors)
+    own_totals = sizes * compute_pair_products(means, merges.graph.signs, tree.groups, roots)
+    own_totals -= compute_pair_products(means, merges.graph.signs, tree.groups, tree.groups)
+    rivals, rival_scores = _find_rivals(merges, people)
+    features: Features = {
+        "is_alone": sizes == 1,
+        "size": np.log(sizes.clip(max=64)),
+        "membership": np.arcsinh(
+            logit(tree.multiply_paths(probabilities, node_roots)[tree.groups].clip(1e-4, 1 - 1e-4))
+        ),
+        "first_merge": np.arcsinh(log_odds[first_merges]),
+        "weakest_merge": np.arcsinh(weakest[roots]),
+        "next_merge": np.arcsinh(log_odds[parents[roots]]),
+        "later_merge": np.arcsinh(log_odds[parents[parents[roots]]]),
+        "next_growth": 1 - sizes / np.append(tree.sizes, np.inf)[parents[roots]],
+        "own_score": compress_scores(np.where(sizes > 1, own_totals / (sizes - 1).clip(1), 0)),
+        "rival_score": compress_scores(rival_scores),
+        "site_merged": probabilities.sum() / len(people),
+        "site_doubt": (probabilities * (1 - probabilities)).sum() / len(people),
+        "site_alone": np.mean(sizes == 1),
+    }
+    for name, values in merges.features.items():
+        if name.startswith("site_"):
+            features[name] = values
+        elif name in TRACK_FEATURES:
+            features[name] = np.concatenate([np.zeros(tree.leaf_count), np.ravel(values), [0]])[first_merges]
+    return Assignments(people, rivals, features)
+
+
+def _find_rivals(merges: Merges, people: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each track's best-scoring track of another person, and that score."""
+    is_external = people[merges.graph.edges[:, 0]] != people[merges.graph.edges[:, 1]]
+    first, second = merges.graph.edges[is_external].T
+    scores = merges.graph.compute_scores(first, second)
+    scores += DELAY_WEIGHT * np.logaddexp(0, merges.prior.log_ratios[is_external])
+    sources, targets, scores = np.append(first, second), np.append(second, first), np.tile(scores, 2)
+    best_scores = np.full(len(people), -np.inf, np.float32)
+    np.maximum.at(best_scores, sources, scores)
+    rivals, is_best = np.full(len(people), -1), scores == best_scores[sources]
+    rivals[sources[is_best]] = targets[is_best]
+    return rivals, best_scores.clip(MIN_HEIGHT)
+
+
+def estimate_person_count(assignments: Assignments) -> PersonCount:
+    """Sum each track's expected share of a person, which is 1 over its true person's number of tracks."""
+    shares = 1 / assignments.sizes
+    estimate = shares @ np.exp(load_classifier("count").compute_logits(assignments.features))
+    doubt = shares @ (1 - load_classifier("assignment").predict_probabilities(assignments.features))
+    margin = RANGE_DEVIATIONS * np.sqrt(doubt + (SHARED_ERROR * doubt) ** 2)
+    return PersonCount(*np.rint(estimate + np.array([0, -margin, margin])).clip(1, len(shares)).astype(int).tolist())

@@ -1,0 +1,159 @@
+"""Linking tracks into people, with a probability for each.
+
+No threshold on a score can say that nobody repeats. So average linkage proposes merges, and a classifier says of each
+whether it is right, from its score and from the rest of the site.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClusterMixin
+
+from cmae_reid.arrays import compute_group_sums, iterate_chunks, l2_normalise, validate_matrix
+from cmae_reid.data.feedback import Constraints, Feedback
+from cmae_reid.data.samples import Sample
+from cmae_reid.data.track_parts import cut_tracks, find_marked_cuts, list_ordered_tracks, split_reused_tracks
+from cmae_reid.data.tracks import Tracks
+from cmae_reid.errors import InputError
+from cmae_reid.linking.assignments import PersonCount, assign_tracks, estimate_person_count
+from cmae_reid.linking.classifier import load_classifier
+from cmae_reid.linking.columns import create_samples
+from cmae_reid.linking.frequent_people import group_frequent_people
+from cmae_reid.linking.merging import merge_by_appearance, merge_with_delays
+from cmae_reid.linking.switches import find_switches
+from cmae_reid.linking.track_codes import TrackCodes
+from cmae_reid.linking.transit_times import TransitTimes
+
+MIN_PROBABILITY = 0.5
+MAX_CAMERAS = 10_000
+MIN_TIMED_SHARE = 0.5  # Of the delay prior's weight, from which the times count as used.
+
+
+@dataclass(frozen=True)
+class Links:
+    """Who is who.
+
+    Attributes:
+        people: (tracks,) an index for each person, from 0.
+        scores: (tracks,) the probability that a track shows the same person as most of its person's other tracks or,
+            if it is alone, that no other track shows its person.
+        rivals: (tracks,) the most similar track of another person, or −1.
+        person_count: The number of people, with the links that are too doubtful to make.
+        uses_times: Whether the delays between tracks explain most of the links.
+    """
+
+    people: np.ndarray
+    scores: np.ndarray
+    rivals: np.ndarray
+    person_count: PersonCount
+    uses_times: bool
+
+
+class TrackLinker(ClusterMixin, BaseEstimator):
+    """Clusters the crops of a site's tracks into people.
+
+    Args:
+        min_probability: The least probability of a link. A higher one trades recall for precision.
+        use_times: Whether delays count as evidence. Tracks that overlap on one camera are never joined in any case.
+        transit_times: Those of a site model, `Matcher.transit_times`. They are used beside what the input shows.
+
+    Attributes:
+        labels_: (rows,) the person of each row, numbered from 0.
+        probabilities_: (rows,) the probability of each row's assignment, as `Links.scores` defines it.
+        person_count_: The estimated number of people, with its range.
+
+    >>> rng = np.random.default_rng(0)
+    >>> codes = rng.normal(size=(40, 128)).repeat(2, axis=0) + 0.3 * rng.normal(size=(80, 128))
+    >>> people = TrackLinker().fit_predict(codes, camid=["door", "hall"] * 40)
+    >>> len(set(people)), bool(people[0] == people[1])
+    (40, True)
+    """
+
+    def __init__(
+        self,
+        min_probability: float = MIN_PROBABILITY,
+        use_times: bool = True,
+        transit_times: TransitTimes | None = None,
+    ) -> None:
+        self.min_probability = min_probability
+        self.use_times = use_times
+        self.transit_times = transit_times
+
+    def fit(
+        self, X: Any, y: None = None, *, camid: Any = None, track: Any = None, time: Any = None, pid: Any = None
+    ) -> Self:
+        """Link the (rows, dim) codes or embeddings `X`, which are compared by cosine. `y` is ignored.
+
+        Args:
+            camid: The camera of all the rows, or of each.
+            track: Each row's track, whose name holds on its camera only. Without it, each row is a track.
+            time: Each row's time, as seconds since 1970, a datetime or ISO 8601 text.
+            pid: Each row's person where it is known, and otherwise None.
+        """
+        codes = l2_normalise(validate_matrix(X, "X").astype(np.float32, copy=False))
+        samples = split_reused_tracks(create_samples(codes, camid, track, time, pid))
+        _, tracks, links = self.link_samples(codes, samples)
+        self.labels_, self.probabilities_ = links.people[tracks.sample_tracks], links.scores[tracks.sample_tracks]
+        self.person_count_, self.n_features_in_ = links.person_count, codes.shape[1]
+        return self
+
+    def check_tracks(self, tracks: Tracks) -> None:
+        """Raise an `InputError` if these tracks cannot be linked with these parameters."""
+        if not 0 < self.min_probability < 1:
+            raise InputError(f"The minimum probability must be above 0 and below 1, but is {self.min_probability}.")
+        if len(tracks.camera_names) > MAX_CAMERAS:
+            raise InputError(
+                f"The site has {len(tracks.camera_names):,} cameras, and the limit is {MAX_CAMERAS:,}. "
+                "Check that camid names cameras, and not tracks or images."
+            )
+
+    def link_samples(
+        self, codes: np.ndarray, samples: Sequence[Sample], feedback: Feedback = Feedback()
+    ) -> tuple[list[Sample], Tracks, Links]:
+        """Cut the tracks at identity switches and link the parts, given (samples, dim) codes of unit length.
+
+        Returns:
+            The samples with the names of their parts, those parts as tracks, and their links.
+        """
+        cut_rows = find_marked_cuts(samples, feedback) | find_switches(codes, list_ordered_tracks(samples))
+        samples = cut_tracks(samples, cut_rows)
+        tracks = Tracks.from_samples(samples)
+        means = np.zeros((len(tracks), codes.shape[1]), np.float32)
+        for part in iterate_chunks(*codes.shape):
+            indices, groups = np.unique(tracks.sample_tracks[part], return_inverse=True)
+            means[indices] += compute_group_sums(codes[part].astype(np.float32), groups)
+        means /= np.bincount(tracks.sample_tracks)[:, None]
+        return samples, tracks, self.link_tracks(means, tracks, feedback.select_tracks(tracks).resolve_pairs(tracks))
+
+    def link_tracks(self, means: np.ndarray, tracks: Tracks, constraints: Constraints = Constraints()) -> Links:
+        """Link whole tracks, given the (tracks, dim) means of their crops' codes of unit length."""
+        self.check_tracks(tracks)
+
+        # 1. Sort the tracks by name, so that no sample or tie depends on the order of the rows.
+        order = np.array(sorted(range(len(tracks)), key=tracks.names.__getitem__))
+        ranks, tracks = np.argsort(order), tracks.reorder(order)
+        constraints = Constraints(ranks[constraints.same], ranks[constraints.different])
+        codes = TrackCodes.from_means(means[order], np.bincount(tracks.sample_tracks))
+
+        # 2. Merge by appearance, and 3. again with the delays and the levels that those merges show.
+        merges = merge_by_appearance(codes, tracks, constraints, group_frequent_people(codes, tracks))
+        probabilities = load_classifier("appearance").predict_probabilities(merges.features)
+        merges = merge_with_delays(
+            codes, tracks, constraints, merges, probabilities, self.transit_times, self.use_times
+        )
+        probabilities = load_classifier("merge").predict_probabilities(merges.features)
+
+        # 4. Count the people at the default cut, so that the estimate does not depend on `min_probability`.
+        assignments = assign_tracks(merges, probabilities, MIN_PROBABILITY)
+        person_count = estimate_person_count(assignments)
+
+        # 5. Cut, and score each track. A track that labels or feedback joined to another is certain.
+        if self.min_probability != MIN_PROBABILITY:
+            assignments = assign_tracks(merges, probabilities, self.min_probability)
+        scores = load_classifier("assignment").predict_probabilities(assignments.features)
+        scores[merges.tree.sizes[merges.tree.groups] > 1] = 1
+        rivals = np.where(assignments.rivals >= 0, order[assignments.rivals], -1)
+        uses_times = merges.prior.timed_share >= MIN_TIMED_SHARE
+        return Links(assignments.people[ranks], scores[ranks], rivals[ranks], person_count, uses_times)

@@ -1,0 +1,72 @@
+"""The two passes of average linkage: by appearance, and then with the delays that the first pass shows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cmae_reid.data.feedback import Constraints
+from cmae_reid.data.tracks import Tracks
+from cmae_reid.linking.agglomeration import agglomerate_tracks
+from cmae_reid.linking.classifier import Features
+from cmae_reid.linking.delay_prior import DelayPrior, fit_delay_prior
+from cmae_reid.linking.dendrogram import Dendrogram
+from cmae_reid.linking.merge_features import MIN_HEIGHT, describe_merges
+from cmae_reid.linking.track_codes import TrackCodes
+from cmae_reid.linking.track_graph import TrackGraph
+from cmae_reid.linking.transit_times import TransitTimes, fit_transit_times
+
+DELAY_WEIGHT = 0.22  # Of log(1 + the delay's likelihood ratio), beside an appearance score.
+
+
+@dataclass(frozen=True)
+class Merges:
+    """A dendrogram, what it was built from, and the features of its merges."""
+
+    graph: TrackGraph
+    prior: DelayPrior
+    tree: Dendrogram
+    features: Features
+
+
+def merge_by_appearance(codes: TrackCodes, tracks: Tracks, constraints: Constraints, groups: np.ndarray) -> Merges:
+    """Return the first pass. Each of the (tracks,) `groups` is presumed to be one person, for the levels alone."""
+    graph = TrackGraph.from_codes(codes.codes, tracks.cameras, groups)
+    return _merge_tracks(codes, tracks, constraints, graph, DelayPrior.create_flat(len(graph.edges)))
+
+
+def merge_with_delays(
+    codes: TrackCodes,
+    tracks: Tracks,
+    constraints: Constraints,
+    first_pass: Merges,
+    probabilities: np.ndarray,
+    transit_times: TransitTimes | None,
+    use_times: bool,
+) -> Merges:
+    """Return the second pass, given the (merges,) `probabilities` of the first and a model's `transit_times`."""
+    tree, edges = first_pass.tree, first_pass.graph.edges
+    roots = tree.find_roots(probabilities, 0.5)
+    people = np.unique(roots[tree.groups], return_inverse=True)[1]
+    graph = TrackGraph.from_codes(codes.codes, tracks.cameras, people, edges)
+
+    # A frequent person counts as a few people, so that their returns do not set the prior of all visitors.
+    timed_tracks = tracks if use_times else tracks.without_times()
+    tables = [table for table in (transit_times, fit_transit_times(people, timed_tracks)) if table]
+    weights = (4 / tree.sizes[roots[tree.leaf_count :]]).clip(max=1)
+    prior = fit_delay_prior(timed_tracks, tables, edges, tree, probabilities, weights)
+    merges = _merge_tracks(codes, tracks, constraints, graph, prior)
+
+    # The first pass's probability of an edge is that of the merge that joined its tracks.
+    edge_probabilities = np.append(probabilities, 0)[tree.find_merges(edges).clip(-1)]
+    merges.features["first_probability"] = merges.tree.compute_edge_means(edges, edge_probabilities)
+    merges.features["site_first_probability"] = np.sqrt(weights @ probabilities / (people.max() + 1))
+    return merges
+
+
+def _merge_tracks(
+    codes: TrackCodes, tracks: Tracks, constraints: Constraints, graph: TrackGraph, prior: DelayPrior
+) -> Merges:
+    bonuses = DELAY_WEIGHT * np.logaddexp(0, prior.log_ratios)
+    groups = constraints.compute_groups(tracks)
+    tree = agglomerate_tracks(graph, tracks, groups, constraints.different, bonuses, MIN_HEIGHT)
+    return Merges(graph, prior, tree, describe_merges(codes, tracks.cameras, graph, prior, tree))
