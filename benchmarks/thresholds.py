@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 from common import BACKBONES, COMMAND, SCRATCH, SEEDS, main, measure_seconds, print_header, print_row, run_process
-from linking import get_extractor, get_market_model, load_small_sites
 from market_site import hide_people, load_market_site
+from site_features import get_extractor, get_market_model, load_small_sites
 
 from cmae_reid import CMAE, Gallery, Matcher
 from cmae_reid.data.degrade import degrade_sample

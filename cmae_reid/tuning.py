@@ -89,8 +89,10 @@ NAMED_HUB_RANKS = 1, 3  # A probe's hub level is its mean similarity to this sli
 UNNAMED_HUB_RANKS, UNNAMED_HUB_SHARES = (4, 12), (0.004, 0.012)  # The same for unnamed tracks: the larger of the two.
 PROBE_HUB_WEIGHT, HALF_HUB_WEIGHT_PEOPLE = 0.65, 28  # In a small gallery that level is mostly noise.
 NAMED_RATE_SHARE, LINKED_RATE_SHARE = 0.9, 0.5  # Of the rate, aimed at. Linking hides some impostors by joining them.
-CLEAR_LINK_SCORE = 0.1  # Among people who each have one track, about a quarter of the tracks get such a link...
-MIN_CLEAR_LINK_SHARE, MIN_CLEAR_LINKS = 0.45, 15  # ...so this share, and so many more, show that people repeat.
+MIN_LINKED_SHARE, MIN_LINKED_TRACKS = (
+    0.45,
+    15,
+)  # Links are used if this share of the tracks, and so many more, have one.
 # The weight of the gallery's quantile against the cohort's, by people. Mixtures have too light a tail.
 GALLERY_QUANTILE_WEIGHTS = (20, 50, 300), (0.27, 0.45, 0.55)
 CONCENTRATION_POWER = 0.6  # It would be 1 if the noise that a track averages out never raised an impostor's score.
@@ -184,16 +186,6 @@ MIN_EMBEDDING_WEIGHT, MAX_EMBEDDING_WEIGHT = 0.45, 3.0  # A lighter one adds val
 AGREEMENT_MAPS, AGREEMENT_WEIGHT = (0.85, 0.98), 2.5  # Backbones from elsewhere stayed under the first mAP.
 SITE_FLATTENING = 0.1  # The power of the variance that each direction is divided by. Look-alikes share the strongest.
 SITE_HUBNESS = 0.4
-
-# Linking tracks.
-LINK_NEIGHBOURS = 48  # Each track's edges in the graph.
-MIN_LINK_SIMILARITY = 0.0  # Below this, two tracks are less alike than each is to its nearest impostors.
-LINK_FLATTENING = 0.1  # On top of SITE_FLATTENING.
-SILHOUETTE_TOLERANCE = 0.02  # Of the best. The curve is flat there, and a split person costs most of their pairs.
-RIVAL_QUANTILE = 0.75  # Of the similarities to the nearest other person. A higher one splits people on a busy site.
-UNSURE_MARGIN = 0.05  # A track is left alone if another person is nearer than its own by this much.
-LINK_TRANSIT_WEIGHT = 0.05  # Of the log prior, beside a cosine.
-LINK_HUB_WEIGHT, LINK_HUB_NEIGHBOURS = 0.5, 10
 
 # Transit times.
 TRANSIT_BIN_SECONDS, TRANSIT_SMOOTHING_BINS = 4, 3  # Saved priors depend on the first.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cmae_reid import tuning
-from cmae_reid.arrays import compute_group_means
+from cmae_reid.arrays import compute_group_means, l2_normalise
 from cmae_reid.data.samples import Sample
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.gallery.score_normaliser import identify_entry
@@ -133,23 +133,22 @@ def _link_unnamed_entries(
 ) -> dict[Hashable, Hashable]:
     """Return a person for the tracks of the unnamed entries and of their neighbours, if many people have several.
 
-    Linking also joins look-alikes, who are the very impostors that matter. So its result is used only if the links are
-    too clear to be those. Any repeat that is missed makes the threshold stricter.
+    A wrong link hides exactly the impostor that sets the threshold, so a few links are not worth that risk.
+    Any repeat that is missed makes the threshold stricter.
     """
     rows = [row for row, entry in enumerate(entries) if entry.pid is None]
     if len(rows) < tuning.MIN_PEOPLE:
         return {}
-    from cmae_reid.model.linking import link_tracks  # It imports numba and SciPy, which named entries do not need.
+    from cmae_reid.linking.linker import TrackLinker  # It imports numba and scikit-learn, which are slow to import.
 
     neighbours = store.search_entries(codes[rows], LINKED_NEIGHBOURS, False, SearchFilter())[0]
     unnamed = list({entry.key: entry for entry in (*entries, *neighbours) if entry.pid is None}.values())
     tracks = Tracks.from_samples([Sample(*entry[:5]) for entry in unnamed])
     unnamed_codes = store.read_codes([entry.key for entry in unnamed])
     unnamed_codes[:, hub_columns] = 0
-    links = link_tracks(tracks.compute_means(unnamed_codes), tracks)
-    is_linked = np.bincount(links.people)[links.people] > 1
-    clear_count = np.count_nonzero(is_linked & (links.scores > tuning.CLEAR_LINK_SCORE))
-    if clear_count < tuning.MIN_CLEAR_LINK_SHARE * len(tracks) + tuning.MIN_CLEAR_LINKS:
+    links = TrackLinker().link_tracks(tracks.compute_means(l2_normalise(unnamed_codes)), tracks)
+    linked_count = np.count_nonzero(np.bincount(links.people)[links.people] > 1)
+    if linked_count < tuning.MIN_LINKED_SHARE * len(tracks) + tuning.MIN_LINKED_TRACKS:
         return {}
     people = links.people[tracks.sample_tracks].tolist()
     return {identify_entry(entry): ("link", person) for entry, person in zip(unnamed, people, strict=True)}
