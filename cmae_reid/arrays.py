@@ -25,13 +25,10 @@ class Codes(np.ndarray):
     model_id: str | None
     matcher: Any
     """The `Matcher` that made them, if one did. A gallery keeps it, to encode the probes of later searches."""
-    concentration: float
-    """For the mean of a track, its length over that of its crops, which its threshold depends on. Otherwise 1."""
 
     def __array_finalize__(self, source: Any) -> None:
         self.model_id = getattr(source, "model_id", None)
         self.matcher = getattr(source, "matcher", None)
-        self.concentration = getattr(source, "concentration", 1.0)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         """The result of arithmetic is no longer a code."""
@@ -85,6 +82,8 @@ def format_label(label: Any) -> str | None:
 
 def _normalise_labels(labels: Labels, name: str) -> list[Hashable]:
     """Numbers and bytes as text, so that sets of different types agree. Other hashable values stay as they are."""
+    if isinstance(labels, str | bytes):
+        raise InputError(f"{name} is the single value {labels!r}. Give a sequence with one value for each row.")
     try:
         # A tensor hashes by identity, so equal ids would count as different people.
         values = labels.tolist() if hasattr(labels, "tolist") else [_unwrap_scalar(label) for label in labels]

@@ -110,12 +110,6 @@ def compute_track_means(codes: np.ndarray, groups: Sequence[Sequence[int]]) -> n
     return np.array([codes[list(rows)].mean(axis=0) for rows in groups], np.float32).reshape(-1, codes.shape[1])
 
 
-def compute_concentrations(codes: np.ndarray, groups: Sequence[Sequence[int]]) -> np.ndarray:
-    """(groups,): the length of each group's mean code over the mean length of its codes. It is 1 for a single code."""
-    mean_lengths = compute_track_means(np.linalg.norm(codes, axis=1, keepdims=True), groups)[:, 0]
-    return (np.linalg.norm(compute_track_means(codes, groups), axis=1) / mean_lengths.clip(1e-30)).clip(1e-6)
-
-
 @dataclass(frozen=True)
 class ImageBatch:
     """The (n, ...) result of a function for the samples at `indices`, and a message for each unreadable sample."""

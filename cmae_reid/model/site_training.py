@@ -28,6 +28,7 @@ from cmae_reid.model.training_features import (
     fit_adapters,
     lower_precision,
 )
+from cmae_reid.model.training_filter import create_training_filter
 
 log = logging.getLogger(__name__)
 
@@ -100,6 +101,7 @@ def fit_site(
         record={"given": {}, "used": used, "details": {}},
         origin={"site": site.describe(), "cameras": ", ".join(tracks.camera_names)},
         transit_times=fit.transit_times,
+        training_filter=create_training_filter(encoders.encode_probe(features, tracks.sample_cameras)),
     )
     return FitResult(matcher, seconds=time.perf_counter() - start_time)
 

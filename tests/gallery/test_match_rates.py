@@ -8,13 +8,12 @@ import pytest
 from fastapi.testclient import TestClient
 from PIL import Image
 
-from cmae_reid import CMAE, Gallery, Matcher
+from cmae_reid import CMAE, Gallery
 from cmae_reid.arrays import l2_normalise
 from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.synthetic import draw_pedestrian
 from cmae_reid.model.site_training import fit_site
 from cmae_reid.model.training import FitOptions, fit_matchers
-from cmae_reid.model.training_filter import create_training_filter
 from cmae_reid.server.app import create_app
 from cmae_reid.workflows.index import index
 from cmae_reid.workflows.search import search
@@ -143,8 +142,6 @@ def test_site_model_states_rate_only_for_unseen_tracks_of_same_size(cuhk03):
     is_entry, is_training = is_even | (cuhk03.camid == 0), ranks < 100
     is_enrolled, site = (ranks >= 100) & (ranks < 250), create_source(cuhk03, cuhk03.high, is_training & is_entry)
     matcher = fit_site(site, None).matcher
-    codes = matcher.encode_probe(site.features, camid=[sample.camid for sample in site.samples])
-    matcher = replace(matcher, training_filter=create_training_filter(codes))
 
     def search_people(matcher, people, features):
         gallery = create_gallery(matcher, cuhk03, cuhk03.high, people & is_entry)
@@ -178,14 +175,11 @@ def test_two_domain_model_states_rate_only_for_probes_like_those_of_fit(cuhk03):
 
 
 @pytest.mark.slow
-def test_command_and_server_use_camera_and_size_of_images(site_model, site_directory, tmp_path):
-    matcher = Matcher.load(site_model)
-    training_codes = matcher.encode_probe(sorted(site_directory.glob("door/*/0.png")), camid="door")
-    replace(matcher, training_filter=create_training_filter(training_codes)).save(tmp_path / "model")
+def test_command_and_server_use_camera_and_size_of_images(site_model, tmp_path):
     for person, (view, camid) in ((person, view) for person in range(40, 70) for view in ((0, "door"), (2, "hall"))):
         (directory := tmp_path / "list" / camid / f"p{person}").mkdir(parents=True)
         Image.fromarray(draw_pedestrian(person, view)).save(directory / "0.png")
-    index(tmp_path / "model", tmp_path / "list", tmp_path / "gallery", layout="{camera}/{person}")
+    index(site_model, tmp_path / "list", tmp_path / "gallery", layout="{camera}/{person}")
     shutil.rmtree(tmp_path / "list")
     stranger = Image.fromarray(draw_pedestrian(90, 2))
     stranger.save(tmp_path / "sharp.png")
