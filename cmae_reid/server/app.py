@@ -275,8 +275,8 @@ def _add_review_routes(app: FastAPI, review: LinkReview) -> None:
     @app.post("/links/feedback")
     def mark_pair(mark: Mark) -> _JsonResponse:
         """Write a mark to feedback.csv, unless it contradicts the others."""
-        review.mark_pair((mark.camid_a, mark.track_a), (mark.camid_b, mark.track_b), mark.same)
-        return _JsonResponse(mark.model_dump())
+        was_marked = review.mark_pair((mark.camid_a, mark.track_a), (mark.camid_b, mark.track_b), mark.same)
+        return _JsonResponse(mark.model_dump() | {"was_marked": was_marked})
 
     @app.get("/links/people/{person}")
     def get_route(person: int) -> _JsonResponse:
