@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from urllib.parse import unquote
 
 from platformdirs import user_cache_path
 
@@ -16,7 +17,7 @@ def get_cache_directory() -> Path:
 
 
 def resolve_file(source: str | Path, description: str) -> Path:
-    """Return the local path of `source`: a path, or hf://OWNER/REPOSITORY/FILE, which is downloaded once."""
+    """Return the local path of `source`: a path, or hf://OWNER/REPOSITORY[@REVISION]/FILE, which is downloaded once."""
     if not str(source).startswith(HUB_PREFIX):
         if not (path := Path(source).expanduser()).is_file():
             raise InputError(f"The {description} {source} does not exist. Check the path.")
@@ -24,8 +25,9 @@ def resolve_file(source: str | Path, description: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     parts = str(source).removeprefix(HUB_PREFIX).split("/")
+    repository, _, revision = "/".join(parts[:2]).partition("@")
     try:
-        return Path(hf_hub_download("/".join(parts[:2]), "/".join(parts[2:])))
+        return Path(hf_hub_download(repository, "/".join(parts[2:]), revision=unquote(revision) or None))
     except Exception as error:  # The hub client lets its HTTP library's errors through.
         cause = type(error).__name__
         raise InputError(
