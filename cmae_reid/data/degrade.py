@@ -56,7 +56,7 @@ def validate_scales(scale: float | Sequence[float] | None) -> tuple[float, ...]:
     """Return `scale` as a tuple of one or more values from 1 to `MAX_SCALE`, or raise `InputError`."""
     scales = tuple(map(float, np.atleast_1d([] if scale is None else scale)))
     if not scales or not all(1 <= value <= MAX_SCALE for value in scales):
-        raise InputError(f"A scale must be from 1 to {MAX_SCALE}, but got {scale}. 8 shrinks each domain to an eighth.")
+        raise InputError(f"A scale must be from 1 to {MAX_SCALE}, but got {scale}. 8 shrinks each side to an eighth.")
     return scales
 
 

@@ -183,7 +183,7 @@ def _check_person_directories(images: Sequence[Path], is_only_source: bool) -> N
         if not below or 2 * own_images[top] >= all_images[top]:
             continue
         if len(all_images) == 1 and is_only_source:
-            _raise_ambiguous(image, f"{top} holds all the other directory_names")
+            _raise_ambiguous(image, f"{top} holds all the other directories")
         for directory in below:
             if _classify_directory(directory) not in ("a camera", "a date"):
                 _raise_ambiguous(image, f"{top} need not be a person, as it holds the directory {directory}")

@@ -55,7 +55,7 @@ def _check_disjoint(gallery: Source, probes: Source) -> None:
     files = {os.path.realpath(sample.key) for sample in gallery.samples}
     for sample in probes.samples:
         if os.path.realpath(sample.key) in files:
-            raise InputError(f"{sample.key} is both in the gallery and a probe. Keep each image on one domain.")
+            raise InputError(f"{sample.key} is both in the gallery and a probe. Keep each image in one domain.")
 
 
 def _hash_contents(source: Source, file_sizes: set[int]) -> list[bytes | None]:

@@ -96,7 +96,7 @@ def test_shipped_configs_load_by_name(path):
         ("protocol.trials=0", "protocol.trials is 0"),
         ("protocol.trials", "key=value"),
         ("dataset.scale.x=1", "dataset.scale.x is not a key"),
-        ("dataset.scale=0.125", "8 shrinks each domain to an eighth"),
+        ("dataset.scale=0.125", "8 shrinks each side to an eighth"),
         ("model.noise=[1", "not valid YAML"),
         ("model={dim: 5, dim: 6}", "dim is given again"),
         ("baselines=[prdc]", "no baseline 'prdc'"),
