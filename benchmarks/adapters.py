@@ -26,9 +26,9 @@ from cmae_reid.adapters import adapt
 from cmae_reid.arrays import l2_normalise
 from cmae_reid.backbones import Backbone, load_backbone
 from cmae_reid.backbones.network import Preprocessing
-from cmae_reid.data.datasets import load_caviar, load_market1501, load_viper
 from cmae_reid.data.degrade import Degradation
 from cmae_reid.data.samples import Sample, Source
+from cmae_reid.datasets.public import load_caviar, load_market1501, load_viper
 from cmae_reid.export import export
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.metrics import evaluate

@@ -18,9 +18,9 @@ from PIL import Image
 
 from cmae_reid import Matcher
 from cmae_reid.backbones import load_backbone
-from cmae_reid.data.datasets import list_viper_files
 from cmae_reid.data.images import read_image
 from cmae_reid.data.samples import Source
+from cmae_reid.datasets.public import list_viper_files
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.model.site_training import fit_site
 from cmae_reid.workflows.fit import fit

@@ -11,10 +11,10 @@ from common import ROOT, SCRATCH, SEEDS, main, print_header, print_row
 from PIL import Image
 
 from cmae_reid import Matcher, evaluate
-from cmae_reid.data.datasets import list_viper_files
 from cmae_reid.data.degrade import Degradation
 from cmae_reid.data.images import find_images, read_image
-from cmae_reid.data.trials import split_in_half
+from cmae_reid.datasets.public import list_viper_files
+from cmae_reid.datasets.trials import split_in_half
 from cmae_reid.workflows.fit import fit
 
 CAMERAS = {

@@ -7,9 +7,9 @@ from common import ROOT, SEEDS, load_cuhk03, main, print_header, print_row
 
 from cmae_reid import CMAE, evaluate
 from cmae_reid.arrays import l2_normalise
-from cmae_reid.data.datasets import load_viper
 from cmae_reid.data.samples import Source
-from cmae_reid.data.trials import split_in_half
+from cmae_reid.datasets.public import load_viper
+from cmae_reid.datasets.trials import split_in_half
 from cmae_reid.evaluation.baselines import create_baseline
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.model.training_features import build_bridge, extract_training_features, select_training_images

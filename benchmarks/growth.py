@@ -14,8 +14,8 @@ import numpy as np
 from common import COMMAND, OSNET, ROOT, SCRATCH, main, measure_seconds, print_header, print_row, run_process
 from PIL import Image
 
-from cmae_reid.data.datasets import list_viper_files
 from cmae_reid.data.images import read_image
+from cmae_reid.datasets.public import list_viper_files
 
 DISGUISES = list(product((0, 255), permutations(range(3))))
 SIZES = 1, 10

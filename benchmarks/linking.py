@@ -18,8 +18,6 @@ from site_features import LabelledFeatures, extract_features, load_market_featur
 from video_site import compute_idf1, crop_videos
 
 from cmae_reid import TrackLinker
-from cmae_reid.data.people import PeopleFiles
-from cmae_reid.data.review_file import ReviewFile
 from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.sources import read_site
 from cmae_reid.data.tracks import Tracks
@@ -28,6 +26,8 @@ from cmae_reid.linking.metrics import find_right_assignments, score_links
 from cmae_reid.linking.transit_times import TransitTimes
 from cmae_reid.model.site_fitting import fit_site_encoders
 from cmae_reid.model.site_training import fit_site
+from cmae_reid.people.files import PeopleFiles
+from cmae_reid.people.review_file import ReviewFile
 from cmae_reid.workflows.evaluate_people import evaluate_people
 from cmae_reid.workflows.link import link
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from cmae_reid.data.samples import Sample, group_by_track
-from cmae_reid.data.trials import find_dataset_directory
+from cmae_reid.datasets.trials import find_dataset_directory
 
 FRAMES_PER_SECOND, MAX_GAP_FRAMES, START_TIME = 25, 250, 1.4e9
 SPLITS = {"train": "bounding_box_train", "query": "query", "gallery": "bounding_box_test"}

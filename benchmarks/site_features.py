@@ -11,9 +11,9 @@ from market_site import hide_people, load_market_site
 from cmae_reid import tuning
 from cmae_reid.arrays import l2_normalise
 from cmae_reid.backbones import load_backbone
-from cmae_reid.data.datasets import list_viper_files
 from cmae_reid.data.samples import CameraFunction, Sample, Source, map_images
 from cmae_reid.data.tracks import Tracks
+from cmae_reid.datasets.public import list_viper_files
 from cmae_reid.estimator.site_encoders import SiteEncoders
 from cmae_reid.features.cache import FeatureCache
 from cmae_reid.features.extractor import Extractor

@@ -14,7 +14,7 @@ from site_features import get_extractor, get_market_model, load_small_sites
 
 from cmae_reid import CMAE, Matcher
 from cmae_reid.data.samples import Sample, Source, map_images
-from cmae_reid.data.trials import Trial
+from cmae_reid.datasets.trials import Trial
 from cmae_reid.evaluation.protocol import CodeComparison, TransitComparison
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.model.site_training import fit_site

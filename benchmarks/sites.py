@@ -13,11 +13,11 @@ from common import BACKBONES, ROOT, SEEDS, main, print_header, print_row
 
 from cmae_reid import CMAE, Matcher
 from cmae_reid.backbones import load_backbone
-from cmae_reid.data.datasets import load_caviar, load_viper
 from cmae_reid.data.degrade import MLR
 from cmae_reid.data.images import find_images
 from cmae_reid.data.samples import Sample, Source
-from cmae_reid.data.trials import Trial, create_cross_resolution_benchmark, downscale_probes
+from cmae_reid.datasets.public import load_caviar, load_viper
+from cmae_reid.datasets.trials import Trial, create_cross_resolution_benchmark, downscale_probes
 from cmae_reid.evaluation.protocol import CodeComparison, encode_test_set, score_trial
 from cmae_reid.features.cache import FeatureCache
 from cmae_reid.features.extractor import Extractor

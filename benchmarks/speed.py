@@ -24,9 +24,9 @@ from scipy import linalg
 from scipy.spatial.distance import cdist
 
 import cmae_reid
-from cmae_reid.data.datasets import load_viper
 from cmae_reid.data.degrade import Degradation
 from cmae_reid.data.images import find_images, read_image
+from cmae_reid.datasets.public import load_viper
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.parallel import map_batches
 from cmae_reid.workflows.fit import fit

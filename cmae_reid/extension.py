@@ -7,7 +7,6 @@ from cmae_reid.backbones.adapter import AdapterSet, select_adapter_set
 from cmae_reid.backbones.network import DEFAULT_INPUT_SIZE, IMAGENET_STD, Preprocessing, get_first_line, pool_grid
 from cmae_reid.backbones.torch_backend import hook_outputs, unwrap_module
 from cmae_reid.config_files import Section, read_settings
-from cmae_reid.data.datasets import list_viper_files, load_caviar, load_ub_kinface
 from cmae_reid.data.degrade import (
     MLR,
     Degradation,
@@ -17,12 +16,13 @@ from cmae_reid.data.degrade import (
     validate_scales,
 )
 from cmae_reid.data.directory_layout import parse_file_name
-from cmae_reid.data.faces import FaceAligner
 from cmae_reid.data.images import read_image, read_image_area
 from cmae_reid.data.manifest import read_manifest
 from cmae_reid.data.samples import Sample, Source, map_images
 from cmae_reid.data.sources import read_source
-from cmae_reid.data.trials import Trial, create_single_shot_samples, mask_sample, split_by_identity, split_in_half
+from cmae_reid.datasets.faces import FaceAligner
+from cmae_reid.datasets.public import list_viper_files, load_caviar, load_ub_kinface
+from cmae_reid.datasets.trials import Trial, create_single_shot_samples, mask_sample, split_by_identity, split_in_half
 from cmae_reid.errors import ImageError, InputError, validate_settings
 from cmae_reid.estimator.encoders import Encoders, Normaliser, check_raw_features_allowed
 from cmae_reid.estimator.hyperparameters import Parameters

@@ -92,7 +92,7 @@ NAMED_RATE_SHARE, LINKED_RATE_SHARE = 0.9, 0.5  # Of the rate, aimed at. Linking
 MIN_LINKED_SHARE, MIN_LINKED_TRACKS = (
     0.45,
     15,
-)  # Links are used if this share of the tracks, and so many more, have one.
+)  # Links are used if this share of the tracks, plus this count, has one.
 # The weight of the gallery's quantile against the cohort's, by people. Mixtures have too light a tail.
 GALLERY_QUANTILE_WEIGHTS = (20, 50, 300), (0.27, 0.45, 0.55)
 CONCENTRATION_POWER = 0.6  # It would be 1 if the noise that a track averages out never raised an impostor's score.

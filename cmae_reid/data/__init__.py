@@ -1,1 +1,1 @@
-"""Readers of images, boxes, labels and data sets."""
+"""Samples and tracks, and the readers of images, tables, manifests and directories."""

@@ -1,19 +1,10 @@
 """Synthetic pedestrians, for the demo and for tests."""
 
 import math
-from collections.abc import Sequence
-from functools import partial
-from itertools import product
-from pathlib import Path
 
 import cv2
 import numpy as np
 
-from cmae_reid.data.samples import Sample
-from cmae_reid.data.trials import Benchmark, create_cross_resolution_benchmark
-
-CREDIT = "These people are synthetic: the program drew them. The figures say nothing about real images."
-PEOPLE, TRACK_CROPS = 100, 3
 OCCLUSION_RATE = 0.25  # The fraction of a track's crops in which the legs are occluded.
 HEIGHT, WIDTH = 128, 48
 _CLOTHES = np.array(
@@ -96,23 +87,3 @@ def draw_track_crop(person: int, camera: int, step: int, seed: int = 0) -> np.nd
     return add_sensor_noise(
         apply_far_lighting(image, view.random()) if camera else image * view.uniform(0.75, 1.15), view
     )
-
-
-def _draw_sample(seed: int, name: Path) -> np.ndarray:
-    camera, person, step = map(int, name.parts)
-    return draw_track_crop(person, camera, step, seed)
-
-
-def load_synthetic(scales: Sequence[float], seed: int = 0) -> Benchmark:
-    """Create a benchmark with two tracks per person: on the near camera, and on the far one, downscaled by `scales`."""
-    domains, reader = [], partial(_draw_sample, seed)
-    for camera, camid in enumerate(("near", "far")):
-        crops = product(range(PEOPLE), range(TRACK_CROPS))
-        domains.append(
-            [
-                Sample(f"{camera}/{person_id}/{step}", f"{person_id:04}", camid, reader=reader)
-                for person_id, step in crops
-            ]
-        )
-    near, far = domains
-    return create_cross_resolution_benchmark("Synthetic people", CREDIT, near, far, scales, seed)

@@ -12,7 +12,7 @@ from sklearn.base import clone
 from cmae_reid.arrays import count_pixels, iterate_chunks
 from cmae_reid.data.bridge import Bridge
 from cmae_reid.data.samples import Sample
-from cmae_reid.data.trials import Trial
+from cmae_reid.datasets.trials import Trial
 from cmae_reid.errors import InputError
 from cmae_reid.estimator.cmae import CMAE
 from cmae_reid.evaluation.protocol import DistanceComparison

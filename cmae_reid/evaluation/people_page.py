@@ -8,7 +8,6 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from cmae_reid import tuning
-from cmae_reid.data.people import select_shown_crops
 from cmae_reid.data.samples import Sample, group_by_track
 from cmae_reid.data.times import format_time
 from cmae_reid.data.tracks import Tracks
@@ -17,6 +16,7 @@ from cmae_reid.linking.linker import Links
 from cmae_reid.linking.transit_times import list_linked_pairs
 from cmae_reid.pages import render_page
 from cmae_reid.parallel import map_batches
+from cmae_reid.people.files import select_shown_crops
 
 MAX_SHOWN_TRACKS = 3000  # About 10 MB of thumbnails.
 DOUBTFUL_PROBABILITY = 0.8

@@ -9,7 +9,7 @@ from sklearn.metrics.pairwise import euclidean_distances
 
 from cmae_reid.arrays import Labels
 from cmae_reid.data.samples import CameraFunction, Sample, Source, compute_track_means, group_by_track, map_images
-from cmae_reid.data.trials import Trial
+from cmae_reid.datasets.trials import Trial
 from cmae_reid.estimator.base import CoupledEstimator
 from cmae_reid.estimator.encoders import PlainEncoders
 from cmae_reid.features.extractor import Extractor

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from cmae_reid.data.samples import Sample
-from cmae_reid.data.trials import Trial
+from cmae_reid.datasets.trials import Trial
 from cmae_reid.errors import ImageError
 from cmae_reid.evaluation.open_set import CURVE_RATES, OpenSetResult
 from cmae_reid.evaluation.protocol import FALSE_ACCEPT_RATES, MAX_RANK, Example, TrialResult

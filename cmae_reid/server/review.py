@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from cmae_reid.data.feedback import Feedback, FeedbackFile, TrackName, get_pair_key
-from cmae_reid.data.people import PeopleFiles
-from cmae_reid.data.review_file import ReviewFile
 from cmae_reid.data.times import format_time
 from cmae_reid.errors import InputError
+from cmae_reid.people.files import PeopleFiles
+from cmae_reid.people.review_file import ReviewFile
 from cmae_reid.serialization.atomic_write import StrPath, write_file
 from cmae_reid.workflows.search import load_entry_thumbnail
 

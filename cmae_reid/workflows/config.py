@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt
 
 from cmae_reid.config_files import Section, read_settings
-from cmae_reid.data.datasets import load_caviar, load_market1501, load_ub_kinface, load_viper
 from cmae_reid.data.degrade import validate_scales
-from cmae_reid.data.faces import FaceAligner
 from cmae_reid.data.images import read_image
 from cmae_reid.data.samples import Source
 from cmae_reid.data.sources import read_gallery_and_probes
-from cmae_reid.data.synthetic import load_synthetic
-from cmae_reid.data.trials import Benchmark, Supervision, create_cross_resolution_benchmark, split_by_identity
+from cmae_reid.datasets.faces import FaceAligner
+from cmae_reid.datasets.public import load_caviar, load_market1501, load_ub_kinface, load_viper
+from cmae_reid.datasets.synthetic import load_synthetic
+from cmae_reid.datasets.trials import Benchmark, Supervision, create_cross_resolution_benchmark, split_by_identity
 from cmae_reid.devices import resolve_device
 from cmae_reid.errors import InputError, validate_settings
 from cmae_reid.estimator.hyperparameters import Parameters

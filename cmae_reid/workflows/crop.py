@@ -12,17 +12,17 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from cmae_reid.data.box_selection import compute_frame_spans, compute_qualities, select_boxes, split_reused_ids
-from cmae_reid.data.boxes import Boxes, BoxOptions, read_boxes
 from cmae_reid.data.images import is_blank
 from cmae_reid.data.manifest import CROP_COLUMNS, CROP_SPAN_COLUMNS, MANIFEST_NAME
 from cmae_reid.data.tables import read_text_lines
 from cmae_reid.data.times import format_time, parse_time
-from cmae_reid.data.video import CorruptVideoError, Frame, open_video
 from cmae_reid.errors import ImageError, InputError
 from cmae_reid.progress import track_progress
 from cmae_reid.serialization.atomic_write import StrPath, check_output_path, lock_file, stage_files
 from cmae_reid.serialization.directory_transaction import recover_transactions
+from cmae_reid.video.box_selection import compute_frame_spans, compute_qualities, select_boxes, split_reused_ids
+from cmae_reid.video.boxes import Boxes, BoxOptions, read_boxes
+from cmae_reid.video.decoding import CorruptVideoError, Frame, open_video
 
 log = logging.getLogger(__name__)
 

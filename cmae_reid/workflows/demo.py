@@ -9,7 +9,8 @@ from typing import Any
 from PIL import Image
 
 from cmae_reid.data.degrade import Degradation
-from cmae_reid.data.synthetic import TRACK_CROPS, draw_track_crop
+from cmae_reid.data.synthetic import draw_track_crop
+from cmae_reid.datasets.synthetic import TRACK_CROPS
 from cmae_reid.serialization.atomic_write import StrPath, check_output_path, is_generated_page, write_file
 from cmae_reid.stores.model_files import check_model_path, detect_file_kind
 from cmae_reid.workflows.fit import fit

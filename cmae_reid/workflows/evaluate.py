@@ -8,7 +8,7 @@ from typing import Any
 
 from cmae_reid.data.samples import Sample, Source, group_by_track, measure_areas
 from cmae_reid.data.sources import read_gallery_and_probes
-from cmae_reid.data.trials import Trial
+from cmae_reid.datasets.trials import Trial
 from cmae_reid.errors import InputError
 from cmae_reid.evaluation.open_set import OpenSetResult, measure_open_set
 from cmae_reid.evaluation.protocol import (

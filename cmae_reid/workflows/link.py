@@ -10,7 +10,6 @@ import numpy as np
 
 from cmae_reid.arrays import l2_normalise
 from cmae_reid.data.feedback import Feedback
-from cmae_reid.data.people import PeopleFiles, assign_person_numbers
 from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.sources import read_site
 from cmae_reid.data.times import format_time
@@ -26,10 +25,11 @@ from cmae_reid.model.encoding import encode_source
 from cmae_reid.model.matcher import Matcher
 from cmae_reid.model.site_training import fit_site
 from cmae_reid.model.training import FitOptions
+from cmae_reid.people.files import PeopleFiles, assign_person_numbers
+from cmae_reid.people.visit_tables import check_visit_tables, write_visit_tables
 from cmae_reid.serialization.atomic_write import StrPath, check_output_path, is_generated_page
 from cmae_reid.stores.model_files import check_model_path
 from cmae_reid.workflows.config import BackboneOptions, make_site_extractor
-from cmae_reid.workflows.visit_tables import check_visit_tables, write_visit_tables
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ import yaml
 from cmae_reid.arrays import count_pixels
 from cmae_reid.data.bridge import Bridge
 from cmae_reid.data.samples import Source
-from cmae_reid.data.trials import Trial
+from cmae_reid.datasets.trials import Trial
 from cmae_reid.errors import InputError
 from cmae_reid.estimator.cmae import CMAE
 from cmae_reid.evaluation.baselines import BASELINES, LABELLED, create_baseline

@@ -12,7 +12,6 @@ import numpy as np
 
 from cmae_reid.data.images import read_crop, read_image_area
 from cmae_reid.data.labels import normalise_camera_name
-from cmae_reid.data.people import select_shown_crops
 from cmae_reid.data.samples import Sample, Source, compute_track_means, group_by_track
 from cmae_reid.data.sources import read_source
 from cmae_reid.data.tables import escape_formula
@@ -31,6 +30,7 @@ from cmae_reid.gallery.search import (
 )
 from cmae_reid.model.encoding import encode_source
 from cmae_reid.model.matcher import Matcher
+from cmae_reid.people.files import select_shown_crops
 from cmae_reid.serialization.atomic_write import StrPath
 
 CSV_COLUMNS = ["probe", "rank", "key", "distance", "pid", "camid", "accepted", "track", "time", "probe_track"]

@@ -19,10 +19,10 @@ from cmae_reid.backbones import Backbone
 from cmae_reid.backbones.adapter_regression import fit_adapter, gather_positions, solve_ridge
 from cmae_reid.backbones.insertion_points import InsertionPoint
 from cmae_reid.backbones.torch_backend import TorchNetwork
-from cmae_reid.data.datasets import load_viper
 from cmae_reid.data.degrade import Degradation
 from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.synthetic import draw_pedestrian
+from cmae_reid.datasets.public import load_viper
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.model.training import FitOptions, fit_matchers
 from cmae_reid.stores.model_files import load_model_file, save_model_file

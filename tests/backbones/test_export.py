@@ -13,10 +13,10 @@ from scipy.spatial.distance import cdist
 
 from cmae_reid import CMAE, CMAEError
 from cmae_reid.backbones import load_backbone
-from cmae_reid.data.datasets import load_caviar
 from cmae_reid.data.degrade import degrade_sample
 from cmae_reid.data.samples import Source
 from cmae_reid.data.sources import read_source
+from cmae_reid.datasets.public import load_caviar
 from cmae_reid.export import export
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.model.training import FitOptions, fit_matchers

@@ -3,12 +3,12 @@ import pytest
 from PIL import Image
 
 from cmae_reid import CMAEError
-from cmae_reid.data import faces
-from cmae_reid.data.datasets import list_kinface_files, list_viper_files, load_caviar, load_market1501, load_viper
 from cmae_reid.data.degrade import MLR, Degradation
 from cmae_reid.data.images import read_image
 from cmae_reid.data.synthetic import draw_pedestrian
-from cmae_reid.data.trials import split_in_half, split_into_folds
+from cmae_reid.datasets import faces
+from cmae_reid.datasets.public import list_kinface_files, list_viper_files, load_caviar, load_market1501, load_viper
+from cmae_reid.datasets.trials import split_in_half, split_into_folds
 
 
 def test_splits_are_seeded_and_disjoint():

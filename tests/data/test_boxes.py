@@ -3,8 +3,8 @@
 import pytest
 
 from cmae_reid import CMAEError
-from cmae_reid.data.box_selection import split_reused_ids
-from cmae_reid.data.boxes import BoxOptions, read_boxes
+from cmae_reid.video.box_selection import split_reused_ids
+from cmae_reid.video.boxes import BoxOptions, read_boxes
 
 FRAME_SIZE, CORNERS = (96, 64), [12, 16, 36, 48]
 SUPERVISION_HEADER = "x_min,y_min,x_max,y_max,class_id,confidence,tracker_id"

@@ -6,7 +6,7 @@ import av
 import numpy as np
 import pytest
 
-from cmae_reid.data.video import CorruptVideoError, open_video
+from cmae_reid.video.decoding import CorruptVideoError, open_video
 
 FPS, FRAME_COUNT = 10, 20
 

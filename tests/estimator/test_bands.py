@@ -3,8 +3,8 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from cmae_reid import CMAE, CMAEError, evaluate, tuning
-from cmae_reid.data.datasets import load_viper
 from cmae_reid.data.samples import Source
+from cmae_reid.datasets.public import load_viper
 from cmae_reid.estimator.spectral_solver import Spectral
 from cmae_reid.estimator.training_set import TrainingSet
 from cmae_reid.features.extractor import Extractor

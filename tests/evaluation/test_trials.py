@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from cmae_reid import CMAE
-from cmae_reid.data.datasets import load_ub_kinface
 from cmae_reid.data.degrade import MLR
 from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.synthetic import draw_pedestrian
-from cmae_reid.data.trials import Trial, create_cross_resolution_benchmark, create_single_shot_samples
+from cmae_reid.datasets.public import load_ub_kinface
+from cmae_reid.datasets.trials import Trial, create_cross_resolution_benchmark, create_single_shot_samples
 from cmae_reid.evaluation.baselines import create_baseline
 from cmae_reid.evaluation.patch_matching import PatchBranch
 from cmae_reid.evaluation.protocol import (

@@ -6,10 +6,10 @@ from PIL import Image
 from scipy.stats import chi2_contingency
 
 from cmae_reid.data.bridge import Bridge
-from cmae_reid.data.datasets import load_viper
 from cmae_reid.data.degrade import MLR, Degradation
 from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.synthetic import draw_pedestrian
+from cmae_reid.datasets.public import load_viper
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.model.training_features import build_bridge, extract_training_features, select_training_images
 

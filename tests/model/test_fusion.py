@@ -5,9 +5,9 @@ from scipy.stats import iqr
 
 from cmae_reid import CMAE, Matcher
 from cmae_reid.backbones import load_backbone
-from cmae_reid.data.datasets import load_caviar, load_viper
 from cmae_reid.data.samples import Source
-from cmae_reid.data.trials import Trial
+from cmae_reid.datasets.public import load_caviar, load_viper
+from cmae_reid.datasets.trials import Trial
 from cmae_reid.evaluation.baselines import create_baseline
 from cmae_reid.evaluation.protocol import CodeComparison, encode_test_set, score_trial
 from cmae_reid.features.cache import FeatureCache

@@ -7,9 +7,9 @@ import torch
 import torchreid
 
 from cmae_reid import CMAEError
-from cmae_reid.data.datasets import load_caviar, load_viper
 from cmae_reid.data.degrade import MLR, Degradation
 from cmae_reid.data.images import read_image
+from cmae_reid.datasets.public import load_caviar, load_viper
 from cmae_reid_torchreid import register, register_low_resolution
 from cmae_reid_torchreid.loaders import get_original_path
 from cmae_reid_torchreid.training_samples import exclude_test_identities, select_training_samples

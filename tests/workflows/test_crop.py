@@ -11,9 +11,9 @@ import pytest
 from PIL import Image
 
 from cmae_reid import CMAEError
-from cmae_reid.data.boxes import BoxOptions, read_boxes
 from cmae_reid.data.sources import read_source
-from cmae_reid.data.video import open_video
+from cmae_reid.video.boxes import BoxOptions, read_boxes
+from cmae_reid.video.decoding import open_video
 from cmae_reid.workflows.crop import crop
 
 FRAMES = np.random.default_rng(0).integers(0, 256, (40, 64, 96, 3), np.uint8)

@@ -7,8 +7,8 @@ from PIL import Image
 from scipy.spatial.distance import cdist
 
 from cmae_reid import CMAE, Matcher
-from cmae_reid.data.datasets import load_viper
 from cmae_reid.data.degrade import MLR
+from cmae_reid.datasets.public import load_viper
 from cmae_reid.evaluation.protocol import Method
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.workflows.evaluate import evaluate

@@ -9,8 +9,8 @@ import pytest
 
 from cmae_reid import CMAEError
 from cmae_reid.data.feedback import Feedback
-from cmae_reid.data.people import PeopleFiles
-from cmae_reid.data.people_table import PeopleTable
+from cmae_reid.people.files import PeopleFiles
+from cmae_reid.people.table import PeopleTable
 from cmae_reid.server.review import LinkReview
 from cmae_reid.workflows.fit import fit
 from cmae_reid.workflows.link import link

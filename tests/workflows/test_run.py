@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from cmae_reid.data.datasets import list_kinface_files
 from cmae_reid.data.synthetic import draw_pedestrian
+from cmae_reid.datasets.public import list_kinface_files
 from cmae_reid.workflows.config import load_config
 from cmae_reid.workflows.run import run
 

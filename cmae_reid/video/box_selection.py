@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from cmae_reid.arrays import CACHE_CHUNK_SIZE, iterate_chunks
-from cmae_reid.data.boxes import Boxes
+from cmae_reid.video.boxes import Boxes
 
 MIN_SIDE_PIXELS = 2
 MAX_OCCLUSION = 0.9  # A box with a larger fraction occluded by a nearer person shows that person.

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from cmae_reid.data.box_rows import UNKNOWN, BoxRow, parse_track_id, validate_row
 from cmae_reid.data.tables import read_text_lines
 from cmae_reid.errors import InputError
+from cmae_reid.video.box_rows import UNKNOWN, BoxRow, parse_track_id, validate_row
 
 _LABEL_FILE_STEM = re.compile(r"(.*?)_?(\d+)")
 _INTEGER = re.compile(r"-?\d+(\.0*)?|\d(\.\d+)?e\+\d+")

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from cmae_reid.data.box_rows import COLUMN_NAMES, UNKNOWN, BoxRow
-from cmae_reid.data.box_text_files import has_supervision_header, parse_text_file
-from cmae_reid.data.ultralytics_labels import parse_label_directory
 from cmae_reid.errors import InputError
+from cmae_reid.video.box_rows import COLUMN_NAMES, UNKNOWN, BoxRow
+from cmae_reid.video.box_text_files import has_supervision_header, parse_text_file
+from cmae_reid.video.ultralytics_labels import parse_label_directory
 
 log = logging.getLogger(__name__)
 

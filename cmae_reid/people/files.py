@@ -12,12 +12,12 @@ import numpy as np
 
 from cmae_reid.arrays import UNLABELLED
 from cmae_reid.data.feedback import Feedback, FeedbackFile, TrackName, normalise_track_name
-from cmae_reid.data.people_table import PeopleTable
-from cmae_reid.data.review_file import ReviewFile
 from cmae_reid.data.samples import Sample, group_by_track
 from cmae_reid.data.track_parts import get_whole_name
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.errors import InputError
+from cmae_reid.people.review_file import ReviewFile
+from cmae_reid.people.table import PeopleTable
 from cmae_reid.serialization.atomic_write import (
     StrPath,
     check_output_path,

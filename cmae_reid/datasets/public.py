@@ -10,7 +10,7 @@ import numpy as np
 from cmae_reid.data.directory_layout import parse_file_name
 from cmae_reid.data.images import find_images
 from cmae_reid.data.samples import Sample
-from cmae_reid.data.trials import (
+from cmae_reid.datasets.trials import (
     Benchmark,
     Trial,
     create_cross_resolution_benchmark,

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cmae_reid.data.box_rows import COLUMN_NAMES, UNKNOWN, BoxRow, parse_track_id, validate_row
 from cmae_reid.data.labels import normalise_column_name
 from cmae_reid.data.tables import read_text_lines
 from cmae_reid.errors import InputError
+from cmae_reid.video.box_rows import COLUMN_NAMES, UNKNOWN, BoxRow, parse_track_id, validate_row
 
 SUPERVISION_HEADER = ["xmin", "ymin", "xmax", "ymax", "classid", "confidence", "trackerid"]
 # Normalised names, in order of preference.

@@ -1,0 +1,1 @@
+"""The benchmarks: public and synthetic data sets, and their trials."""

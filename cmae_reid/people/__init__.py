@@ -1,0 +1,1 @@
+"""The files in the output directory of `link`."""
