@@ -32,7 +32,8 @@ from cmae_reid.datasets.public import load_caviar, load_market1501, load_viper
 from cmae_reid.export import export
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.metrics import evaluate
-from cmae_reid.model.training import FitOptions, fit_matchers
+from cmae_reid.model.domains.fit import fit_matchers
+from cmae_reid.model.fit_options import FitOptions
 from cmae_reid.workflows.fit import fit
 from cmae_reid.workflows.run import run
 from cmae_reid_torchreid.checkpoints import build_model, load_weights

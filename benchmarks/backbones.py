@@ -22,7 +22,7 @@ from cmae_reid.data.images import read_image
 from cmae_reid.data.samples import Source
 from cmae_reid.datasets.public import list_viper_files
 from cmae_reid.features.extractor import Extractor
-from cmae_reid.model.site_training import fit_site
+from cmae_reid.model.site.fit import fit_site
 from cmae_reid.workflows.fit import fit
 from cmae_reid_torchreid import CMAEStage, load_weights
 from cmae_reid_torchreid.checkpoints import build_model, read_checkpoint

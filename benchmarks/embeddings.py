@@ -12,7 +12,8 @@ from cmae_reid.datasets.public import load_viper
 from cmae_reid.datasets.trials import split_in_half
 from cmae_reid.evaluation.baselines import create_baseline
 from cmae_reid.features.extractor import Extractor
-from cmae_reid.model.training_features import build_bridge, extract_training_features, select_training_images
+from cmae_reid.model.adaptation import build_bridge
+from cmae_reid.model.domains.features import extract_training_features, select_training_images
 from cmae_reid.parallel import map_tasks
 
 DRAWS = range(21, 26)

@@ -24,8 +24,8 @@ from cmae_reid.data.tracks import Tracks
 from cmae_reid.linking.assignments import PersonCount
 from cmae_reid.linking.metrics import find_right_assignments, score_links
 from cmae_reid.linking.transit_times import TransitTimes
-from cmae_reid.model.site_fitting import fit_site_encoders
-from cmae_reid.model.site_training import fit_site
+from cmae_reid.model.site.fit import fit_site
+from cmae_reid.model.site.self_training import fit_site_encoders
 from cmae_reid.people.files import PeopleFiles
 from cmae_reid.people.review_file import ReviewFile
 from cmae_reid.workflows.evaluate_people import evaluate_people

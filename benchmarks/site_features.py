@@ -18,8 +18,8 @@ from cmae_reid.estimator.site_encoders import SiteEncoders
 from cmae_reid.features.cache import FeatureCache
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.model.matcher import Matcher
-from cmae_reid.model.site_fitting import fit_site_encoders
-from cmae_reid.model.site_training import fit_site
+from cmae_reid.model.site.fit import fit_site
+from cmae_reid.model.site.self_training import fit_site_encoders
 from cmae_reid.paths import get_cache_directory
 
 

@@ -17,8 +17,9 @@ from cmae_reid.data.samples import Sample, Source, map_images
 from cmae_reid.datasets.trials import Trial
 from cmae_reid.evaluation.protocol import CodeComparison, TransitComparison
 from cmae_reid.features.extractor import Extractor
-from cmae_reid.model.site_training import fit_site
-from cmae_reid.model.training import FitOptions, fit_matchers
+from cmae_reid.model.domains.fit import fit_matchers
+from cmae_reid.model.fit_options import FitOptions
+from cmae_reid.model.site.fit import fit_site
 
 
 def score_matcher(matcher: Matcher, probes: Sequence[Sample], gallery: Sequence[Sample], times: bool = False) -> list:

@@ -21,12 +21,10 @@ from cmae_reid.datasets.trials import Trial, create_cross_resolution_benchmark, 
 from cmae_reid.evaluation.protocol import CodeComparison, encode_test_set, score_trial
 from cmae_reid.features.cache import FeatureCache
 from cmae_reid.features.extractor import Extractor
-from cmae_reid.model.training import FitOptions, fit_matchers
-from cmae_reid.model.training_features import (
-    build_bridge,
-    fit_adapters,
-    select_training_images,
-)
+from cmae_reid.model.adaptation import build_bridge, fit_adapters
+from cmae_reid.model.domains.features import select_training_images
+from cmae_reid.model.domains.fit import fit_matchers
+from cmae_reid.model.fit_options import FitOptions
 
 LABELS = "none", "tracks", "all"
 DRAWS = range(21, 26)

@@ -19,7 +19,8 @@ from cmae_reid.evaluation.open_set import measure_open_set
 from cmae_reid.features.cache import FeatureCache
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.gallery.maintenance import calibrate_if_needed
-from cmae_reid.model.training import FitOptions, fit_matchers
+from cmae_reid.model.domains.fit import fit_matchers
+from cmae_reid.model.fit_options import FitOptions
 
 HEADER = "People", "Asked", "Probes", "False matches over asked", "Found", "Best in hindsight", "Expected"
 TRAINING_PEOPLE, PKU_SCALE = 20, 4

@@ -39,7 +39,7 @@ from cmae_reid.linking.merging import merge_by_appearance, merge_with_delays
 from cmae_reid.linking.metrics import find_right_assignments
 from cmae_reid.linking.track_codes import TrackCodes
 from cmae_reid.linking.transit_times import TransitTimes, fit_transit_times
-from cmae_reid.model.site_fitting import fit_site_encoders
+from cmae_reid.model.site.self_training import fit_site_encoders
 
 WEIGHTS_DIRECTORY = Path(linking.__file__).parent / "weights"
 FIRST_ROUND_SITES, SITE_COUNT, SELF_FITTED_SHARE, GAUSSIAN_SHARE = 400, 3000, 0.2, 0.15

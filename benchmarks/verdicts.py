@@ -19,8 +19,9 @@ from cmae_reid.data.degrade import degrade_sample
 from cmae_reid.data.samples import Sample, Source
 from cmae_reid.features.cache import FeatureCache
 from cmae_reid.features.extractor import Extractor
-from cmae_reid.model.site_training import fit_site
-from cmae_reid.model.training import FitOptions, fit_matchers
+from cmae_reid.model.domains.fit import fit_matchers
+from cmae_reid.model.fit_options import FitOptions
+from cmae_reid.model.site.fit import fit_site
 
 RATES = 0.05, 0.3
 TRAINING_PEOPLE, ENROLLED_PEOPLE = 300, 400

@@ -32,9 +32,11 @@ from cmae_reid.features.cache import FeatureCache
 from cmae_reid.features.deep import DeepDescriptor
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.metrics import Scores, evaluate_distances, summarise_metrics
-from cmae_reid.model.site_training import fit_site
-from cmae_reid.model.training import FitOptions, fit_matchers, suppress_info_logs
-from cmae_reid.model.training_features import build_bridge, fit_adapters, select_training_images
+from cmae_reid.model.adaptation import build_bridge, fit_adapters
+from cmae_reid.model.domains.features import select_training_images
+from cmae_reid.model.domains.fit import fit_matchers
+from cmae_reid.model.fit_options import FitOptions, suppress_info_logs
+from cmae_reid.model.site.fit import fit_site
 from cmae_reid.parallel import map_batches
 from cmae_reid.paths import get_cache_directory, resolve_file
 from cmae_reid.progress import pause_heartbeat

@@ -10,7 +10,7 @@ import pytest
 from cmae_reid import CMAE, Gallery, Matcher
 from cmae_reid.data.samples import Sample
 from cmae_reid.features.extractor import Extractor
-from cmae_reid.model.training_filter import check_training_membership
+from cmae_reid.model.site.training_filter import check_training_membership
 from cmae_reid.serialization.container import FORMAT_VERSION
 
 RELEASED = Path(__file__).parent / "released"

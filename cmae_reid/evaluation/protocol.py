@@ -21,8 +21,9 @@ from cmae_reid.metrics import (
     score_verification,
     summarise_metrics,
 )
+from cmae_reid.model.domains.fit import fit_matchers
+from cmae_reid.model.fit_options import FitOptions, FitResult
 from cmae_reid.model.matcher import Domain, Matcher
-from cmae_reid.model.training import FitOptions, FitResult, fit_matchers
 
 Entries = np.ndarray | slice
 ALL_ENTRIES = slice(None)

@@ -18,7 +18,7 @@ import numpy as np
 from cmae_reid import tuning
 from cmae_reid.arrays import l2_normalise
 from cmae_reid.gallery.score_normaliser import identify_entry
-from cmae_reid.model.training_filter import check_training_membership
+from cmae_reid.model.site.training_filter import check_training_membership
 from cmae_reid.model.true_matches import MAX_ENTRY_COUNT, TrueMatches, View
 from cmae_reid.stores.entries import Entry, SearchFilter, compute_tag
 from cmae_reid.stores.store import Store

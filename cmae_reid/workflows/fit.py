@@ -11,9 +11,10 @@ from cmae_reid.data.sources import read_gallery_and_probes, read_site
 from cmae_reid.errors import InputError
 from cmae_reid.estimator.cmae import CMAE
 from cmae_reid.features.extractor import DEFAULT_DESCRIPTORS, Spec
-from cmae_reid.model.site_training import fit_site
-from cmae_reid.model.training import FitOptions, FitResult, fit_matchers
-from cmae_reid.model.training_features import check_refinement
+from cmae_reid.model.adaptation import check_refinement
+from cmae_reid.model.domains.fit import fit_matchers
+from cmae_reid.model.fit_options import FitOptions, FitResult
+from cmae_reid.model.site.fit import fit_site
 from cmae_reid.serialization.atomic_write import StrPath
 from cmae_reid.workflows.config import BackboneOptions, make_extractor, make_site_extractor
 

@@ -22,9 +22,9 @@ from cmae_reid.linking.assignments import PersonCount
 from cmae_reid.linking.linker import MIN_PROBABILITY, Links, TrackLinker
 from cmae_reid.linking.visits import VISIT_GAP_MINUTES, Visit, list_flows, list_visits
 from cmae_reid.model.encoding import encode_source
+from cmae_reid.model.fit_options import FitOptions
 from cmae_reid.model.matcher import Matcher
-from cmae_reid.model.site_training import fit_site
-from cmae_reid.model.training import FitOptions
+from cmae_reid.model.site.fit import fit_site
 from cmae_reid.people.files import PeopleFiles, assign_person_numbers
 from cmae_reid.people.visit_tables import check_visit_tables, write_visit_tables
 from cmae_reid.serialization.atomic_write import StrPath, check_output_path, is_generated_page

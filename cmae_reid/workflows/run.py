@@ -34,7 +34,7 @@ from cmae_reid.evaluation.protocol import (
 from cmae_reid.evaluation.report import render_report
 from cmae_reid.features.cache import FeatureCache
 from cmae_reid.features.extractor import Extractor
-from cmae_reid.model.training import suppress_info_logs
+from cmae_reid.model.fit_options import suppress_info_logs
 from cmae_reid.parallel import map_tasks
 from cmae_reid.paths import get_cache_directory
 from cmae_reid.serialization.atomic_write import StrPath, check_output_path, is_generated_page, write_file

@@ -24,7 +24,8 @@ from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.synthetic import draw_pedestrian
 from cmae_reid.datasets.public import load_viper
 from cmae_reid.features.extractor import Extractor
-from cmae_reid.model.training import FitOptions, fit_matchers
+from cmae_reid.model.domains.fit import fit_matchers
+from cmae_reid.model.fit_options import FitOptions
 from cmae_reid.stores.model_files import load_model_file, save_model_file
 from cmae_reid.workflows.run import run
 

@@ -19,7 +19,8 @@ from cmae_reid.data.sources import read_source
 from cmae_reid.datasets.public import load_caviar
 from cmae_reid.export import export
 from cmae_reid.features.extractor import Extractor
-from cmae_reid.model.training import FitOptions, fit_matchers
+from cmae_reid.model.domains.fit import fit_matchers
+from cmae_reid.model.fit_options import FitOptions
 from cmae_reid.workflows.fit import fit
 from cmae_reid_torchreid import GalleryEncoder, ProbeEncoder
 from cmae_reid_torchreid.modules import estimate_native_area

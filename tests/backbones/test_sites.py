@@ -15,9 +15,10 @@ from cmae_reid.data.sources import read_site
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.export import export
 from cmae_reid.features.extractor import Extractor
-from cmae_reid.model.camera_statistics import fit_camera_adapters
-from cmae_reid.model.site_training import fit_site
-from cmae_reid.model.training import FitOptions, fit_matchers
+from cmae_reid.model.domains.fit import fit_matchers
+from cmae_reid.model.fit_options import FitOptions
+from cmae_reid.model.site.camera_statistics import fit_camera_adapters
+from cmae_reid.model.site.fit import fit_site
 from cmae_reid.workflows.link import link
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,8 @@ from cmae_reid.datasets.public import load_viper
 from cmae_reid.estimator.spectral_solver import Spectral
 from cmae_reid.estimator.training_set import TrainingSet
 from cmae_reid.features.extractor import Extractor
-from cmae_reid.model.training_features import build_bridge, extract_training_features, select_training_images
+from cmae_reid.model.adaptation import build_bridge
+from cmae_reid.model.domains.features import extract_training_features, select_training_images
 
 FIXED = vars(Spectral(0.2, 1e-3, keep=0)) | {"blend": 0, "unit_length": False, "max_length": 0}
 

@@ -9,8 +9,8 @@ from cmae_reid.arrays import l2_normalise
 from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.estimator.person_balance import PersonBalance
-from cmae_reid.model.site_fitting import create_cohort, fit_linked_encoders
-from cmae_reid.model.site_training import fit_site
+from cmae_reid.model.site.fit import fit_site
+from cmae_reid.model.site.self_training import create_cohort, fit_linked_encoders
 
 WIDTH = 128
 VISITORS = [(person, (person + step) % 3) for person in range(1, 61) for step in range(2)]

@@ -3,7 +3,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from cmae_reid.estimator.training_set import TrainingSet
-from cmae_reid.model.pseudo_labels import assign_pseudo_labels, compute_group_distances, find_likely_matches
+from cmae_reid.model.domains.pseudo_labels import assign_pseudo_labels, compute_group_distances, find_likely_matches
 
 
 def test_group_distances_equal_plain_loop():

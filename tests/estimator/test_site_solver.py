@@ -6,8 +6,8 @@ from sklearn.linear_model import Ridge
 from cmae_reid import evaluate, tuning
 from cmae_reid.arrays import l2_normalise
 from cmae_reid.data.samples import Sample, Source
-from cmae_reid.estimator.site_solver import compute_basis, fit_camera_maps, fit_whitening
-from cmae_reid.model.site_training import fit_site
+from cmae_reid.model.site.fit import fit_site
+from cmae_reid.model.site.solver import compute_basis, fit_camera_maps, fit_whitening
 
 
 def test_whitening_solves_scipy_generalised_eigenproblem():

@@ -12,8 +12,9 @@ from cmae_reid import CMAE, Gallery
 from cmae_reid.arrays import l2_normalise
 from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.synthetic import draw_pedestrian
-from cmae_reid.model.site_training import fit_site
-from cmae_reid.model.training import FitOptions, fit_matchers
+from cmae_reid.model.domains.fit import fit_matchers
+from cmae_reid.model.fit_options import FitOptions
+from cmae_reid.model.site.fit import fit_site
 from cmae_reid.server.app import create_app
 from cmae_reid.workflows.index import index
 from cmae_reid.workflows.search import search

@@ -11,7 +11,8 @@ from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.synthetic import draw_pedestrian
 from cmae_reid.datasets.public import load_viper
 from cmae_reid.features.extractor import Extractor
-from cmae_reid.model.training_features import build_bridge, extract_training_features, select_training_images
+from cmae_reid.model.adaptation import build_bridge
+from cmae_reid.model.domains.features import extract_training_features, select_training_images
 
 
 def write_images(directory, images, suffix="png", **options):

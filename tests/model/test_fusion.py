@@ -12,7 +12,8 @@ from cmae_reid.evaluation.baselines import create_baseline
 from cmae_reid.evaluation.protocol import CodeComparison, encode_test_set, score_trial
 from cmae_reid.features.cache import FeatureCache
 from cmae_reid.features.extractor import Extractor
-from cmae_reid.model.training import FitOptions, fit_matchers
+from cmae_reid.model.domains.fit import fit_matchers
+from cmae_reid.model.fit_options import FitOptions
 
 pytestmark = pytest.mark.slow
 

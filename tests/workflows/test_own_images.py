@@ -13,8 +13,8 @@ from cmae_reid.data.degrade import Degradation, degrade_sample
 from cmae_reid.data.images import read_image
 from cmae_reid.data.samples import Sample, Source
 from cmae_reid.features.extractor import Extractor
-from cmae_reid.model import training_features
-from cmae_reid.model.training import fit_matchers
+from cmae_reid.model.domains import features
+from cmae_reid.model.domains.fit import fit_matchers
 from cmae_reid.workflows.fit import fit
 from cmae_reid.workflows.index import index
 from cmae_reid.workflows.search import search
@@ -70,7 +70,7 @@ def test_fit_without_probes_gets_threshold_from_gallery(image_directory, cli, tm
 
 
 def test_fit_samples_and_reports_excess_images(image_directory, monkeypatch, caplog):
-    monkeypatch.setattr(training_features, "MAX_FEATURE_BYTES", 78 * 16_384 * 4)
+    monkeypatch.setattr(features, "MAX_FEATURE_BYTES", 78 * 16_384 * 4)
     caplog.set_level("INFO", "cmae_reid")
     fit(image_directory / "gallery", image_directory / "probes", descriptors=["stripes"])
     assert any("sampling 26 gallery images and 26 probes" in line for line in caplog.messages)

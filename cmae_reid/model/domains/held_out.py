@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from cmae_reid.estimator.linalg import Rows
 from cmae_reid.estimator.selection import score_subset
 from cmae_reid.estimator.training_set import TrainingSet
 from cmae_reid.metrics import summarise_metrics
+from cmae_reid.model.fit_options import AccuracyEstimate
 from cmae_reid.model.true_matches import TrueMatches, View
 
 
@@ -48,14 +48,6 @@ def collect_true_matches(
         for group in searches
         if len(set(people[group])) >= tuning.MIN_PEOPLE
     ]
-
-
-@dataclass(frozen=True)
-class AccuracyEstimate:
-    """Ranking metrics in percent, by method, with about `people` in each held-out gallery."""
-
-    methods: dict[str, dict[str, float]]
-    people: int
 
 
 def estimate_accuracy(

@@ -18,8 +18,8 @@ from cmae_reid.estimator.cross_validation import FoldEmbeddings
 from cmae_reid.estimator.encoders import FusedEncoders, FusedPart, concatenate_codes
 from cmae_reid.estimator.training_set import RowIndices, TrainingSet
 from cmae_reid.features.extractor import Extractor
-from cmae_reid.model.held_out import can_calibrate
-from cmae_reid.model.training_features import TrainingFeatures
+from cmae_reid.model.domains.features import TrainingFeatures
+from cmae_reid.model.domains.held_out import can_calibrate
 
 SPREAD_ROW_COUNT = 256
 

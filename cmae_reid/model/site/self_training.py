@@ -8,7 +8,6 @@ from cmae_reid import tuning
 from cmae_reid.arrays import l2_normalise, sample_indices
 from cmae_reid.data.feedback import Constraints
 from cmae_reid.data.tracks import Tracks
-from cmae_reid.estimator import site_solver
 from cmae_reid.estimator.hubness import Hubness, mix_cohort
 from cmae_reid.estimator.linalg import compute_second_moment
 from cmae_reid.estimator.person_balance import PersonBalance
@@ -16,6 +15,7 @@ from cmae_reid.estimator.site_encoders import CameraNormaliser, SiteEncoders
 from cmae_reid.linking.linker import Links, TrackLinker
 from cmae_reid.linking.transit_times import TransitTimes, fit_transit_times
 from cmae_reid.metrics import evaluate
+from cmae_reid.model.site import solver
 from cmae_reid.progress import track_progress
 
 AGREEMENT_PROBE_COUNT = 500
@@ -45,7 +45,7 @@ class ReducedFeatures:
     @classmethod
     def from_features(cls, features: np.ndarray, normaliser: CameraNormaliser, cameras: np.ndarray) -> ReducedFeatures:
         normalised = normaliser(features, cameras)
-        basis = site_solver.compute_basis(normalised, tuning.SITE_DIRECTIONS)
+        basis = solver.compute_basis(normalised, tuning.SITE_DIRECTIONS)
         rows, embeddings = normalised @ basis, l2_normalise(normalised[:, : normaliser.blocks[0]])
         return cls(normaliser, basis, rows, compute_second_moment(rows) / len(rows), embeddings)
 
@@ -71,14 +71,14 @@ def fit_site_encoders(
         # 1. Centre each camera, and reduce the features to their strongest directions.
         embeddings, groups = features[:, : blocks[0]], constraints.compute_groups(tracks)
         balance = PersonBalance.from_samples(embeddings, tracks.sample_tracks, tracks.cameras, groups)
-        means = site_solver.compute_camera_means(tracks.compute_means(features), balance)
+        means = solver.compute_camera_means(tracks.compute_means(features), balance)
         reduced = ReducedFeatures.from_features(features, CameraNormaliser(means, blocks), cameras)
         advance(1)
 
         # 2. Whiten by what is known to be one person, and 3. link the tracks. Each step improves the other.
         people, linker = groups[tracks.sample_tracks], TrackLinker(MIN_TRUSTED_PROBABILITY, use_times)
         for _ in range(tuning.SITE_ITERATIONS):
-            whitening = site_solver.fit_whitening(reduced.rows, reduced.total_scatter, people, dim)
+            whitening = solver.fit_whitening(reduced.rows, reduced.total_scatter, people, dim)
             codes = l2_normalise(reduced.rows @ whitening)
             if has_embedding and (weight := compute_embedding_weight(people)):
                 codes = np.hstack([codes, weight * reduced.embeddings])
@@ -105,7 +105,7 @@ def fit_linked_encoders(
     # 1. An embedding that already ranks the linked people well gets more weight and less centring.
     agreement = compute_agreement(features[:, : blocks[0]], people, cameras) if has_embedding else 0.0
     weight = max(compute_embedding_weight(people), agreement * tuning.AGREEMENT_WEIGHT) if has_embedding else 0.0
-    means = site_solver.compute_camera_means(tracks.compute_means(features), balance)
+    means = solver.compute_camera_means(tracks.compute_means(features), balance)
     means[:, : blocks[0]] *= 1 - agreement
     normaliser = CameraNormaliser(means, blocks)
 
@@ -113,16 +113,16 @@ def fit_linked_encoders(
     rows = np.flatnonzero(balance.select_samples(by_camera=False))
     if len(rows):
         reduced = ReducedFeatures.from_features(features[rows], normaliser, cameras[rows])
-        whitening = site_solver.fit_whitening(reduced.rows, reduced.total_scatter, people[rows], dim)
+        whitening = solver.fit_whitening(reduced.rows, reduced.total_scatter, people[rows], dim)
         projection, codes = reduced.basis @ whitening, l2_normalise(reduced.rows @ whitening)
     else:
-        projection = site_solver.create_random_projection(features.shape[1], dim)
+        projection = solver.create_random_projection(features.shape[1], dim)
         codes = np.empty((0, projection.shape[1]), np.float32)
 
     # 3. Map each camera onto the others.
     is_mapped = balance.select_samples(by_camera=True)[rows]
     rows, codes = rows[is_mapped], codes[is_mapped]
-    maps = site_solver.fit_camera_maps(codes, people[rows], cameras[rows], len(tracks.camera_names))
+    maps = solver.fit_camera_maps(codes, people[rows], cameras[rows], len(tracks.camera_names))
     return SiteEncoders(tracks.camera_names, normaliser, projection, maps, weight)
 
 

@@ -12,7 +12,7 @@ from cmae_reid.data.feedback import Constraints
 from cmae_reid.data.samples import Sample, map_images
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.estimator.person_balance import PersonBalance
-from cmae_reid.estimator.site_solver import compute_shrinkage
+from cmae_reid.model.site.solver import compute_shrinkage
 from cmae_reid.parallel import map_tasks
 
 MAX_CONCURRENT_CAMERAS = 4  # Each holds one feature map of all its sampled images.

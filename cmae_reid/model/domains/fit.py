@@ -1,11 +1,8 @@
-"""The whole fit, from samples to `Matcher`. `fit`, `run` and the torchreid stage all call `fit_matchers`."""
+"""The two-domain fit, from samples to `Matcher`. `fit`, `run` and the torchreid stage call `fit_matchers`."""
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,63 +17,16 @@ from cmae_reid.estimator.hubness import mix_cohort
 from cmae_reid.estimator.linalg import LazyRows, Rows
 from cmae_reid.estimator.training_set import TrainingSet
 from cmae_reid.features.extractor import Extractor
-from cmae_reid.model.fusion import EncoderFit, encode_training_set, fit_encoders
-from cmae_reid.model.held_out import AccuracyEstimate, can_calibrate, collect_true_matches, estimate_accuracy
+from cmae_reid.model.adaptation import build_bridge, fit_adapters, lower_precision
+from cmae_reid.model.domains.features import TrainingFeatures, extract_training_features, select_training_images
+from cmae_reid.model.domains.fusion import EncoderFit, encode_training_set, fit_encoders
+from cmae_reid.model.domains.held_out import can_calibrate, collect_true_matches, estimate_accuracy
+from cmae_reid.model.domains.pseudo_labels import assign_pseudo_labels
+from cmae_reid.model.fit_options import RECALL_PROBE_COUNT, FitOptions, FitResult
 from cmae_reid.model.matcher import Matcher
-from cmae_reid.model.pseudo_labels import assign_pseudo_labels
-from cmae_reid.model.training_features import (
-    TrainingFeatures,
-    build_bridge,
-    extract_training_features,
-    fit_adapters,
-    lower_precision,
-    select_training_images,
-)
 from cmae_reid.model.true_matches import View
 
 log = logging.getLogger(__name__)
-
-RECALL_PROBE_COUNT = 500
-
-
-@dataclass(frozen=True)
-class FitOptions:
-    """How to fit, apart from the estimator's parameters.
-
-    Attributes:
-        scale: The factors that the gallery is downscaled by. By default it is downscaled to the probes' sizes.
-        bridge: The gallery in the probes' domain, row for row, where that is not made by downscaling.
-        adapt: Whether the backbone gets adapters. They need a bridge that is made by downscaling.
-        calibrate: Whether to compute true-match distances and an accuracy estimate. The codes are the same.
-        skip_unreadable: Whether an unusable image is logged and excluded, instead of raising an `ImageError`.
-        scheduler: The address of a Dask cluster to extract the features on.
-        refine_steps: The gradient steps on the adapters, after their closed form.
-        get_defaults: Returns values, given the training set, for parameters that the estimator leaves to be chosen.
-    """
-
-    scale: float | Sequence[float] | None = None
-    bridge: Source | None = None
-    adapt: bool = True
-    calibrate: bool = True
-    skip_unreadable: bool = False
-    scheduler: str | None = None
-    refine_steps: int = 0
-    get_defaults: Callable[[TrainingSet], dict[str, Any]] = lambda _: {}
-
-
-@dataclass(frozen=True)
-class FitResult:
-    """The result of a fit.
-
-    Attributes:
-        matcher: The model.
-        estimate: Its cross-validated accuracy, or None without enough labelled people.
-        seconds: The time that it took once the features were extracted.
-    """
-
-    matcher: Matcher
-    estimate: AccuracyEstimate | None = None
-    seconds: float = 0.0
 
 
 def fit_matchers(
@@ -208,15 +158,3 @@ def _create_recall_probes(training: TrainingSet, encoders: AnyEncoders) -> np.nd
         features, labels = training.bridges[0], training.gallery_labels
     indices = sample_indices(len(features), RECALL_PROBE_COUNT)
     return mix_cohort(np.asarray(encoders.encode_probe(features[indices])), labels.groups[indices])
-
-
-@contextmanager
-def suppress_info_logs() -> Iterator[None]:
-    """Log only warnings inside the block, for fits whose notes would be repeated or misleading."""
-    logger = logging.getLogger("cmae_reid")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

@@ -17,18 +17,11 @@ from cmae_reid.data.tracks import Tracks
 from cmae_reid.errors import InputError
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.linking.linker import TrackLinker
+from cmae_reid.model.adaptation import TrainingImages, build_bridge, check_refinement, fit_adapters, lower_precision
+from cmae_reid.model.fit_options import MAX_FEATURE_BYTES, RECALL_PROBE_COUNT, FitOptions, FitResult
 from cmae_reid.model.matcher import Matcher
-from cmae_reid.model.site_fitting import fit_site_encoders
-from cmae_reid.model.training import RECALL_PROBE_COUNT, FitOptions, FitResult
-from cmae_reid.model.training_features import (
-    MAX_FEATURE_BYTES,
-    TrainingImages,
-    build_bridge,
-    check_refinement,
-    fit_adapters,
-    lower_precision,
-)
-from cmae_reid.model.training_filter import create_training_filter
+from cmae_reid.model.site.self_training import fit_site_encoders
+from cmae_reid.model.site.training_filter import create_training_filter
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +132,7 @@ def _adapt_backbone(
     """The site's sharp images are the gallery, and its small ones the probes, of `fit_adapters`."""
     if extractor.backbone is None or not options.adapt:
         return extractor
-    from cmae_reid.model.camera_statistics import fit_camera_adapters  # It imports OpenVINO.
+    from cmae_reid.model.site.camera_statistics import fit_camera_adapters  # It imports OpenVINO.
 
     sharp_area = min(np.quantile(areas, tuning.SHARP_QUANTILE), np.prod(extractor.backbone.size))
     is_small = areas * tuning.SMALL_AREA_RATIO <= sharp_area

@@ -1,40 +1,27 @@
-"""The first steps of a fit: from training samples to the bridge, the adapters and the features."""
+"""Selects the training images of two domains, and extracts their features and those of the bridge."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
 
 from cmae_reid import tuning
-from cmae_reid.arrays import count_pixels, l2_normalise, sample_indices
+from cmae_reid.arrays import l2_normalise, sample_indices
 from cmae_reid.data.bridge import Bridge, create_nuisance_copy
-from cmae_reid.data.degrade import MLR, validate_scales
 from cmae_reid.data.samples import Source, map_images, measure_areas
 from cmae_reid.errors import InputError
 from cmae_reid.estimator.cross_validation import sample_identities
 from cmae_reid.estimator.pairs import EncodedLabels, find_matching_pairs
 from cmae_reid.estimator.training_set import TrainingSet, encode_domain_labels
 from cmae_reid.features.extractor import Extractor
+from cmae_reid.model.adaptation import TrainingImages
+from cmae_reid.model.fit_options import MAX_FEATURE_BYTES
 from cmae_reid.model.matcher import extract_probe_features
 
 log = logging.getLogger(__name__)
 
-MAX_FEATURE_BYTES = 2 << 30  # If the features of all images would take more, a sample is used.
-ADAPTER_IMAGE_COUNT = 500
 STABILITY_IMAGE_COUNT = 100
-PRECISION_IMAGE_COUNT = 32
-
-
-@dataclass(frozen=True)
-class TrainingImages:
-    """The readable training images, with the (n,) number of pixels in each."""
-
-    gallery: Source
-    probes: Source
-    gallery_areas: np.ndarray
-    probe_areas: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -82,76 +69,6 @@ def select_training_images(
     if len(gallery) < 2:
         raise InputError(f"Too few gallery images: {len(gallery)}. Give at least 2.")
     return TrainingImages(gallery, probes, gallery_areas, probe_areas)
-
-
-def build_bridge(images: TrainingImages, scale: float | Sequence[float] | None = None) -> Bridge:
-    """Return the rule that downscales a gallery image by `scale` or, by default, to the probes' sizes."""
-    gallery_area, probe_areas = float(np.median(images.gallery_areas)), images.probe_areas.tolist()
-    if scale is not None or not probe_areas:
-        scales = validate_scales(MLR if scale is None else scale)
-        rule = Bridge.from_scales(scales, images.probes.samples, gallery_area, probe_areas)
-        factors = f"shrunk by {', '.join(f'{value:g}' for value in scales)}"
-        summary = (
-            "at its own size" if scales == (1,) else factors + (", as there are no probes" if scale is None else "")
-        )
-    else:
-        rule = Bridge.from_probes(images.probes.samples, probe_areas)
-        extremes = dict.fromkeys(f"{rule.get_scale(gallery_area, position):.1f}" for position in (1, 0))
-        summary = f"shrunk to the probes' sizes, by about {' to '.join(extremes)}"
-    log.info(f"Bridge: the gallery {summary}{', and JPEG-compressed like the probes' if rule.jpeg else ''}.")
-    if rule.areas and rule.get_scale(gallery_area, 0) < 1.2:
-        log.info("The probes are about as large as the gallery. If they were upscaled from smaller ones, give --scale.")
-    return rule
-
-
-def fit_adapters(extractor: Extractor, images: TrainingImages, bridge: Bridge, refine_steps: int = 0) -> Extractor:
-    """Return the extractor with adapters in its backbone, if it has one, for the sizes of the small images."""
-    check_refinement(extractor, refine_steps)
-    if extractor.backbone is None:
-        return extractor
-    from cmae_reid.adapters import adapt  # It imports OpenVINO.
-
-    indices = sample_indices(len(images.gallery), ADAPTER_IMAGE_COUNT)
-    sharp_images = [images.gallery.samples[index].read() for index in indices]
-    small_areas = images.probe_areas / bridge.enlargement
-    if not len(small_areas):
-        small_areas = np.array([count_pixels(bridge.apply_random(image)) for image in sharp_images])
-    areas = [*images.gallery_areas.tolist(), *small_areas.tolist()]
-    required_by = "--refine-steps" if refine_steps else None
-    backbone = adapt(extractor.backbone, sharp_images, areas, bridge.apply_for_area, required_by=required_by)
-    if refine_steps and not backbone.sets:
-        log.warning("--refine-steps has no effect: no set of adapters reduced the validation error, so none was kept.")
-    elif refine_steps:
-        from cmae_reid.refinement import refine_adapters  # It imports torch.
-
-        sharp = images.gallery.subset(np.flatnonzero(images.gallery_areas > backbone.sets[-1].limit))
-        sharp_images = [sharp.samples[index].read() for index in sample_indices(len(sharp), tuning.REFINEMENT_IMAGES)]
-        backbone = refine_adapters(backbone, sharp_images, bridge.apply_for_area, refine_steps)
-    return extractor.with_backbone(backbone)
-
-
-def check_refinement(extractor: Extractor | None, step_count: int) -> None:
-    """Refuse gradient steps unless there is a backbone that torch can run."""
-    backbone = extractor.backbone if extractor else None
-    if step_count < 0:
-        raise InputError(f"--refine-steps is {step_count}. Expected 0 or more.")
-    if step_count and not (backbone and (backbone.module or backbone.checkpoint)):
-        raise InputError("--refine-steps needs a backbone that torch can run: a checkpoint, a module, timm: or hf://.")
-
-
-def lower_precision(extractor: Extractor, *sources: Source) -> Extractor:
-    """Return the extractor with its backbone in bfloat16, if that is faster here and safe on these images."""
-    if not getattr(extractor.backbone, "graph", None):
-        return extractor
-    assert extractor.backbone
-    from cmae_reid.backbones.precision import can_lower_precision, select_precision  # It imports OpenVINO.
-
-    if not can_lower_precision(extractor.backbone):
-        return extractor
-    images = []
-    for source in sources:
-        images += [source.samples[index].read() for index in sample_indices(len(source), PRECISION_IMAGE_COUNT)]
-    return extractor.with_backbone(select_precision(extractor.backbone, images))
 
 
 def extract_training_features(
