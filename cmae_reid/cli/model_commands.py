@@ -237,8 +237,8 @@ def fit(
         portable=portable or features.portable,
         model=CMAE(**recipe.model.model_dump()),
         scheduler=scheduler,
+        out=out,
     )
-    fitted.matcher.save(out)
     if estimate := fitted.estimate:
         cells = ([name, f"{row['rank1']:.1f}", f"{row['map']:.1f}"] for name, row in estimate.methods.items())
         title = f"Cross-validated estimate, in percent, among {estimate.people:,} held-out people at a time:"

@@ -5,7 +5,7 @@ import re
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -16,17 +16,16 @@ from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.times import parse_time
 from cmae_reid.data.track_spans import SPAN_NAMES, find_unrelated_columns, merge_frame_spans, parse_span
 from cmae_reid.errors import InputError
-from cmae_reid.serialization.atomic_write import StrPath
 
 log = logging.getLogger(__name__)
 
 FEATURE_SUFFIXES = (".npy", ".npz")
 ARRAYS = {"features": ("features",), "keys": ("keys", "key"), **LABEL_NAMES, **SPAN_NAMES}
-_ROW_KEY = re.compile(r".*\.np[yz]#\d+", re.IGNORECASE | re.DOTALL)
+_ROW_KEY = re.compile(r"(.*\.np[yz]|<\w+>)#\d+", re.IGNORECASE | re.DOTALL)
 
 
 def is_row_key(key: str) -> bool:
-    """Return whether this is FILE#ROW, the default key, which does not identify the row's content."""
+    """Return whether this is a default key, FILE#ROW or <table>#ROW, which does not identify the row's content."""
     return bool(_ROW_KEY.fullmatch(key))
 
 
@@ -53,18 +52,23 @@ def _format_column(values: np.ndarray, rows: int, name: str) -> list[str]:
     return [format_label(value) or "" for value in values.ravel().tolist()]
 
 
-def _check_precision(values: np.ndarray, name: str) -> None:
+def check_precision(values: np.ndarray, name: str) -> None:
     """Raise if float `values` exceed their dtype's exact integer range, which merges ids and rounds times."""
     if values.dtype.kind == "f" and np.any(abs(values) > 2.0 ** (np.finfo(values.dtype).nmant + 1)):
         raise InputError(f"{name} is {values.dtype}, too coarse for numbers this large. Save it as int64 or text.")
 
 
+def check_unique_keys(keys: Sequence[str], source: object) -> None:
+    """Raise if two rows of `source` have the same key."""
+    if len(set(keys)) < len(keys):
+        ((key, count),) = Counter(keys).most_common(1)
+        raise InputError(f"{source} has the key {key!r} {count} times. Give each row its own key.")
+
+
 def _create_samples(path: Path, columns: Mapping[str, list[str]], rows: int) -> list[Sample]:
     blank = [""] * rows
     keys = [key or f"{path}#{row}" for row, key in enumerate(columns.get("keys", blank))]
-    if len(set(keys)) < rows:
-        ((key, count),) = Counter(keys).most_common(1)
-        raise InputError(f"{path} has the key {key!r} {count} times. Give each row its own key.")
+    check_unique_keys(keys, path)
     pids, camids, tracks, times = (map(parse_label, columns.get(name, blank)) for name in LABEL_NAMES)
     try:
         seconds = [None if time is None else parse_time(time) for time in times]
@@ -93,7 +97,7 @@ def read_features(path: Path) -> Source:
     for label, index in indices.items():
         values, name = arrays[names[index]], f"{names[index]} in {path}"
         if label not in SPAN_NAMES or values.shape[:1] == (len(features),) == (values.size,):
-            _check_precision(values, name)
+            check_precision(values, name)
             columns[label] = _format_column(values, len(features), name)
     for label in find_unrelated_columns(columns):
         del columns[label]
@@ -107,7 +111,7 @@ def read_features(path: Path) -> Source:
     return Source(samples, features, model_id)
 
 
-def _match_bridge_rows(bridge: Source, gallery: Source, path: Path) -> list[int]:
+def _match_bridge_rows(bridge: Source, gallery: Source, path: object) -> list[int]:
     """Return the index of the bridge row with each gallery row's key. Without common keys, rows match by index."""
     gallery_keys, bridge_keys = ([sample.key for sample in domain.samples] for domain in (gallery, bridge))
     in_order = list(range(len(gallery_keys)))
@@ -135,12 +139,8 @@ def _strip_common_directory(keys: list[str]) -> list[str]:
     return ["/".join([*path.parts[shared:-1], path.stem]) for path in paths]
 
 
-def read_bridge(path: StrPath, gallery: Source) -> np.ndarray:
-    """Return the (gallery rows, dimensions) features of the downscaled gallery, in the gallery's order by key."""
-    path = Path(path)
-    if not path.is_file() or path.suffix.lower() not in FEATURE_SUFFIXES:
-        raise InputError(f"--bridge {path} must be a .npy or .npz file of features. Check the path.")
-    bridge = read_features(path)
+def align_bridge(bridge: Source, gallery: Source, path: object) -> np.ndarray:
+    """Return the (gallery rows, dimensions) features of `bridge` in the gallery's order. `path` is for messages."""
     assert bridge.features is not None
     if len(bridge) != len(gallery):
         raise InputError(f"The bridge {path} has {len(bridge):,} rows for {len(gallery):,}. Give one for each.")

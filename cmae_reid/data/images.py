@@ -9,6 +9,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -233,17 +234,37 @@ def convert_to_three_channels(pixels: Any, name: str) -> np.ndarray:
     return array if array.shape[2] == 3 else array.repeat(3, axis=2)
 
 
-def convert_to_crop(image: Any) -> np.ndarray:
+def convert_to_crop(image: Any, default_name: str = "An image") -> np.ndarray:
     """Return a crop, as `read_crop` does, from a path, a Pillow image or a `convert_to_three_channels` input."""
     if isinstance(image, str | PathLike):
         return read_crop(Path(image))
     if not isinstance(image, Image.Image):
         image = Image.fromarray(convert_to_three_channels(image, "An image that is not a path"))
-    name = getattr(image, "filename", "") or "An image"
+    name = getattr(image, "filename", "") or default_name
     # Pillow decodes on first use, and one image may be in the batches of two threads.
     with _large_image_lock, _translate_errors(name):
         pixels = _convert_to_upright_rgb(image, shrink=True)
     return _validate_crop(pixels, image.size, name)
+
+
+@dataclass(frozen=True, eq=False)
+class InMemoryImage:
+    """The `reader` of a sample that has no file. `image` is a Pillow image or (height, width, 3) uint8 RGB."""
+
+    image: Image.Image | np.ndarray
+
+    def __call__(self, key: Path) -> np.ndarray:
+        return convert_to_crop(self.image, str(key))
+
+    @property
+    def area(self) -> int:
+        return math.prod(self.image.size if isinstance(self.image, Image.Image) else self.image.shape[:2])
+
+    def to_bytes(self) -> bytes:
+        """Return the size and the pixels, which identify the image as a file's bytes do."""
+        with _translate_errors("An image"):
+            pixels = np.asarray(self.image)
+        return repr(pixels.shape).encode() + pixels.tobytes()
 
 
 def cut_boxes(frame: Any, boxes: Any) -> list[np.ndarray | None]:

@@ -4,8 +4,9 @@ import csv
 import logging
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 from cmae_reid.data.images import SUFFIXES, read_crop
@@ -36,6 +37,9 @@ CROP_COLUMNS = ["path", "camid", "track", "time", "frame", "video"]  # Every man
 CROP_SPAN_COLUMNS = ["start", "end", "first_frame", "last_frame"]
 ROLES = {"gallery": "gallery", "probe": "probe", "probes": "probe", "query": "probe", "train": "train"}
 
+type Record = dict[str, str]
+"""One row: its text under each key of `COLUMNS` that the table has."""
+
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     """Return the header's index in `lines`, its separator and its column names."""
@@ -63,38 +67,36 @@ def _strip_cell(column: str, cell: str) -> str:
     return cell.strip() if column == "path" else " ".join(line.strip() for line in cell.strip().splitlines())
 
 
-def _holds_file_names(lines: list[str], separator: str, header: list[str], column_index: int) -> bool:
-    """Return whether a column called "name" names the images, and not their people."""
-    if normalise_column_name(header[column_index]) != "name":
-        return False
-    rows = csv.reader(
-        (line[: csv.field_size_limit() // MAX_HEADER_LINE] for line in lines[:MAX_HEADER_LINE]), delimiter=separator
-    )
-    return any(row[column_index].strip().lower().endswith(SUFFIXES) for row in rows if len(row) > column_index)
+def clean_record(record: Record) -> Record:
+    """Return `record` with its cells stripped, and its date joined to its times."""
+    return _add_date({name: _strip_cell(name, cell) for name, cell in record.items()})
 
 
-def _read_records(path: Path) -> list[tuple[int, dict[str, str]]]:
-    """Return each non-empty row below the header, as its line number and its cells of `COLUMNS`."""
-    lines = [line.removesuffix("\n") + "\n" for line in read_text_lines(path)]
-    header_index, separator, header = _find_header(path, lines)
-    columns = find_columns(header, COLUMNS, path)
-    if "pid" in columns and _holds_file_names(lines[header_index + 1 :], separator, header, columns["pid"]):
-        del columns["pid"]
-    records = list(_parse_rows(path, lines, (header_index, separator, header), columns))
-    span_cells = {name: [record[name] for _, record in records] for name in columns if name in SPAN_NAMES}
-    for name in find_unrelated_columns(span_cells):
-        del columns[name]
-        for _, record in records:
+def drop_unused_columns(
+    records: Sequence[Record], header: Sequence[str], indices: dict[str, int], source: object
+) -> None:
+    """Delete from `records` the columns that match by name but not by content, and log every unused column.
+
+    Args:
+        indices: The index in `header` of each key of a record.
+    """
+    span_cells = {name: [record[name] for record in records] for name in indices if name in SPAN_NAMES}
+    unrelated = find_unrelated_columns(span_cells)
+    pid_is_name = "pid" in indices and normalise_column_name(header[indices["pid"]]) == "name"
+    if pid_is_name and any(record["pid"].lower().endswith(SUFFIXES) for record in records[:MAX_HEADER_LINE]):
+        unrelated.add("pid")  # The column holds file names.
+    for record in records:
+        for name in unrelated:
             del record[name]
-    used = {"", *(header[index].strip() for index in columns.values())}
+    used = {"", *(header[index].strip() for name, index in indices.items() if name not in unrelated)}
     if unused := [name.strip() for name in header if name.strip() not in used]:
-        log.warning(f"Unused columns of {path}: {', '.join(unused)}. Labels are read from {', '.join(LABEL_NAMES)}.")
-    return records
+        log.warning(f"Unused columns of {source}: {', '.join(unused)}. Labels are read from {', '.join(LABEL_NAMES)}.")
 
 
 def _parse_rows(
     path: Path, lines: list[str], found_header: tuple[int, str, list[str]], columns: dict[str, int]
-) -> Iterator[tuple[int, dict[str, str]]]:
+) -> Iterator[tuple[str, Record]]:
+    """Yield each non-empty row below the header, with its location for error messages."""
     header_index, separator, header = found_header
     rows = csv.reader(lines[header_index + 1 :], delimiter=separator, skipinitialspace=True)
     is_from_crop = set(CROP_COLUMNS) <= set(header)
@@ -119,10 +121,10 @@ def _parse_rows(
         if "".join(cells).strip() and normalise_column_name(record["path"]) != normalise_column_name(
             header[columns["path"]]
         ):  # Joined files repeat the header.
-            yield line, _add_date({name: _strip_cell(name, cell) for name, cell in record.items()})
+            yield f"{path}, line {line}", clean_record(record)
 
 
-def _add_date(record: dict[str, str]) -> dict[str, str]:
+def _add_date(record: Record) -> Record:
     """Prefix the column `date` to each time of day in `record`. Without a time, the date is the time."""
     if date := parse_label(record.get("date", "")):
         for name in ("time", "start", "end"):
@@ -134,7 +136,7 @@ def _add_date(record: dict[str, str]) -> dict[str, str]:
     return record
 
 
-def _parse_role(record: dict[str, str]) -> str | None:
+def _parse_role(record: Record) -> str | None:
     if "role" not in record:
         return None
     if record["role"].lower() not in ROLES:
@@ -142,7 +144,7 @@ def _parse_role(record: dict[str, str]) -> str | None:
     return ROLES[record["role"].lower()]
 
 
-def _parse_sample(record: dict[str, str], directory: Path, resolve: Callable[[Path], Path]) -> Sample:
+def _parse_path(directory: Path, resolve: Callable[[Path], Path], record: Record) -> Sample:
     written = record["path"].replace("\\", "/")
     image = Path(written).expanduser() if written.startswith("~/") else directory / written
     try:
@@ -153,9 +155,43 @@ def _parse_sample(record: dict[str, str], directory: Path, resolve: Callable[[Pa
         raise InputError(f"{image} cannot be reached: {error.strerror}.") from None
     if found is None:
         raise InputError(f"there is no file {image}. Correct the path or remove the row.")
-    pid, camid, track, time = (parse_label(record.get(name, "")) for name in LABEL_NAMES)
     key = str(resolve(found.parent) / found.name)  # The same key as when the image's path is given directly.
-    return parse_span(Sample(key, pid, camid, track, None if time is None else parse_time(time), read_crop), record)
+    return Sample(key, reader=read_crop)
+
+
+def create_path_parser(directory: Path) -> Callable[[Record], Sample]:
+    """Return a function from a record to the unlabelled sample of its `path`, which is relative to `directory`."""
+    return partial(_parse_path, directory, cache(Path.resolve))
+
+
+def _add_labels(sample: Sample, record: Record) -> Sample:
+    pid, camid, track, time = (parse_label(record.get(name, "")) for name in LABEL_NAMES)
+    sample = replace(sample, pid=pid, camid=camid, track=track, time=None if time is None else parse_time(time))
+    return parse_span(sample, record)
+
+
+def parse_roles(
+    located_records: Iterable[tuple[str, Record]], create_sample: Callable[[Record], Sample], source: object
+) -> dict[str | None, Source]:
+    """Validate the rows of a manifest or an in-memory table, and return the samples of each role.
+
+    Args:
+        located_records: Each row's location, for error messages, and its record.
+        create_sample: Returns a row's sample without its labels.
+    """
+    roles: dict[str | None, dict[str, Sample]] = {}
+    for location, record in located_records:
+        try:
+            role, sample = _parse_role(record), _add_labels(create_sample(record), record)
+            if roles.setdefault(role, {}).setdefault(sample.key, sample) != sample:
+                raise InputError(f"{sample.key} is listed above with other labels. Remove one of the rows.")
+        except InputError as error:
+            raise InputError(f"{location}: {error}") from None
+    if not roles:
+        raise InputError(f"{source} lists no images. Add a row for each.")
+    for samples in roles.values():
+        check_tracks(samples.values(), source)
+    return {role: Source(merge_frame_spans(list(samples.values()))) for role, samples in roles.items()}
 
 
 def read_manifest(path: Path) -> dict[str | None, Source]:
@@ -163,17 +199,9 @@ def read_manifest(path: Path) -> dict[str | None, Source]:
 
     Relative paths start at the manifest's directory.
     """
-    directory, resolve = path.parent.resolve(), cache(Path.resolve)
-    roles: dict[str | None, dict[str, Sample]] = {}
-    for line, record in _read_records(path):
-        try:
-            role, sample = _parse_role(record), _parse_sample(record, directory, resolve)
-            if roles.setdefault(role, {}).setdefault(sample.key, sample) != sample:
-                raise InputError(f"{sample.key} is listed above with other labels. Remove one of the rows.")
-        except InputError as error:
-            raise InputError(f"{path}, line {line}: {error}") from None
-    if not roles:
-        raise InputError(f"{path} lists no images. Add a row for each.")
-    for samples in roles.values():
-        check_tracks(samples.values(), path)
-    return {role: Source(merge_frame_spans(list(samples.values()))) for role, samples in roles.items()}
+    lines = [line.removesuffix("\n") + "\n" for line in read_text_lines(path)]
+    header_index, separator, header = _find_header(path, lines)
+    indices = find_columns(header, COLUMNS, path)
+    located_records = list(_parse_rows(path, lines, (header_index, separator, header), indices))
+    drop_unused_columns([record for _, record in located_records], header, indices, path)
+    return parse_roles(located_records, create_path_parser(path.parent.resolve()), path)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cmae_reid.arrays import count_pixels
-from cmae_reid.data.images import convert_to_crop, read_image
+from cmae_reid.data.images import InMemoryImage, convert_to_crop, read_image, read_image_area
 from cmae_reid.errors import ImageError
 from cmae_reid.parallel import BATCH_SIZE, map_batches
 
@@ -45,6 +45,15 @@ class Sample:
     def read(self) -> np.ndarray:
         """(height, width, 3) RGB bytes, at the size at which the camera gave them."""
         return self.reader(Path(self.key))
+
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether the image is from a table's column `image`, so that `key` is not its path."""
+        return isinstance(self.reader, InMemoryImage)
+
+    def read_area(self) -> int:
+        """Return the image's number of pixels, without decoding it."""
+        return self.reader.area if isinstance(self.reader, InMemoryImage) else read_image_area(Path(self.key))
 
 
 @dataclass(frozen=True)

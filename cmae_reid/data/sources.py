@@ -4,8 +4,11 @@ import logging
 import re
 from pathlib import Path
 
+import numpy as np
+
+from cmae_reid.data.data_frames import InMemoryTable, SourceLike, read_table, resolve_source
 from cmae_reid.data.directory_layout import AmbiguousLayoutError, Labels, Layout, infer_labels
-from cmae_reid.data.feature_files import FEATURE_SUFFIXES, read_features
+from cmae_reid.data.feature_files import FEATURE_SUFFIXES, align_bridge, read_features
 from cmae_reid.data.images import find_images, read_crop
 from cmae_reid.data.labels import check_spellings
 from cmae_reid.data.manifest import MANIFEST_NAME, MANIFEST_SUFFIXES, read_manifest
@@ -24,10 +27,23 @@ def _create_image_source(paths: list[Path], labels: list[Labels]) -> Source:
     return Source([Sample(str(path), *known, reader=read_crop) for path, known in zip(paths, labels, strict=True)])
 
 
-def _read_manifest_source(path: Path, role: str | None) -> Source:
-    roles = read_manifest(path)
-    if role is None or None in roles:
-        return Source(list({sample.key: sample for domain in roles.values() for sample in domain.samples}.values()))
+def _read_roles(manifest: Path | InMemoryTable) -> dict[str | None, Source]:
+    return read_table(manifest) if isinstance(manifest, InMemoryTable) else read_manifest(manifest)
+
+
+def _merge_roles(sources: list[Source]) -> Source:
+    """Return the samples of all roles. Only an image file can have several roles, and it is listed once."""
+    samples = {sample.key: sample for source in sources for sample in source.samples}
+    features = [source.features for source in sources if source.features is not None]
+    return Source(list(samples.values()), np.concatenate(features) if features else None)
+
+
+def _read_manifest_source(path: Path | InMemoryTable, role: str | None) -> Source:
+    roles = _read_roles(path)
+    if None in roles:
+        return roles[None]
+    if role is None:
+        return _merge_roles(list(roles.values()))
     if role not in roles:
         raise InputError(f"{path} has no row with the role {role}. Add those images, or remove the column of roles.")
     return roles[role]
@@ -81,53 +97,75 @@ def _read_subtree(source: Path, root: Path, layout: Layout | None) -> Source:
 
 
 def read_source(
-    path: StrPath,
+    path: SourceLike,
     layout: str | None = None,
     role: str | None = None,
     *,
     query: bool = False,
     root: StrPath | None = None,
 ) -> Source:
-    """The samples of a directory of images, one image, a manifest, or a .npy or .npz file of features.
+    """Return the samples of a directory of images, one image, a manifest, a .npy or .npz file, or a table.
 
     Args:
-        path: The directory or the file.
+        path: The directory or the file, or a DataFrame or a dict with a manifest's columns.
         layout: What the directory levels stand for, as in "{camera}/{track}". Without it, a top directory is a person.
         role: Which rows to take from a manifest that has roles: "gallery", "probe" or "train". None takes all.
         query: Whether these are the probes of a search. They need no people, so unclear directories give no labels and
             no error. A directory with no subdirectories is then the layout's last level, such as one track.
         root: A directory that holds `path`. The images get the keys and labels that reading all of it would give them.
     """
-    source, levels = Path(path), None if layout is None else Layout.parse_pattern(layout)
-    if not source.exists():
+    source, levels = resolve_source(path), None if layout is None else Layout.parse_pattern(layout)
+    if isinstance(source, Path) and not source.exists():
         raise InputError(f"{source} does not exist. Check the path.")
-    is_table = source.is_file() and source.suffix.lower() in (*FEATURE_SUFFIXES, *MANIFEST_SUFFIXES)
-    if root is not None and not is_table and source.resolve() != Path(root).resolve():
+    if isinstance(source, InMemoryTable) or _has_suffix(source, FEATURE_SUFFIXES + MANIFEST_SUFFIXES):
+        if levels:
+            log.warning(f"--layout is for directories, so the labels of {source} are those that it lists.")
+        return _read_listed_samples(source, role)
+    if root is not None and source.resolve() != Path(root).resolve():
         return _read_subtree(source, Path(root).resolve(), levels)
     if source.is_dir():
         return _read_directory(source, levels, role, query)
     file = source.parent.resolve() / source.name
-    if is_table:
-        if levels:
-            log.warning(f"--layout is for directories, so the labels of {source} are those that it lists.")
-        return read_features(file) if file.suffix.lower() in FEATURE_SUFFIXES else _read_manifest_source(file, role)
     return _create_image_source(
         [file], [_parse_parent_labels(source, levels)] if levels else infer_labels([Path(file.name)])
     )
 
 
-def read_site(path: StrPath, layout: str | None = None) -> Source:
-    """Return a site's samples, from a directory, a manifest without roles or a file of features. Each has a camera."""
-    if Path(path).is_file() and Path(path).suffix.lower() in MANIFEST_SUFFIXES and layout is None:
-        roles = read_manifest(Path(path))
+def _has_suffix(path: Path, suffixes: tuple[str, ...]) -> bool:
+    return path.is_file() and path.suffix.lower() in suffixes
+
+
+def _read_listed_samples(source: Path | InMemoryTable, role: str | None) -> Source:
+    if isinstance(source, InMemoryTable):
+        return _read_manifest_source(source, role)
+    file = source.parent.resolve() / source.name
+    return read_features(file) if _has_suffix(file, FEATURE_SUFFIXES) else _read_manifest_source(file, role)
+
+
+def read_bridge(bridge: SourceLike, gallery: Source) -> np.ndarray:
+    """Return the (gallery rows, dimensions) features of the downscaled gallery, in the gallery's order by key."""
+    source = resolve_source(bridge, "bridge")
+    if isinstance(source, Path) and not _has_suffix(source, FEATURE_SUFFIXES):
+        raise InputError(f"--bridge {source} must be a .npy or .npz file of features. Check the path.")
+    rows = read_features(source) if isinstance(source, Path) else read_source(source)
+    if rows.features is None:
+        raise InputError(f"{source} needs the column features.")
+    return align_bridge(rows, gallery, source)
+
+
+def read_site(path: SourceLike, layout: str | None = None) -> Source:
+    """Return the samples of a source that has no roles. Each has a camera."""
+    source = resolve_source(path)
+    if layout is None and (isinstance(source, InMemoryTable) or _has_suffix(source, MANIFEST_SUFFIXES)):
+        roles = _read_roles(source)
         if None not in roles:
-            raise InputError(f"{path} has a column role, and a site has none. Remove it, and any test rows.")
+            raise InputError(f"{source} has a column role, and a site has none. Remove it, and any test rows.")
         site = roles[None]
     else:
-        site = read_source(path, layout)
-    if unplaced := [sample for sample in site.samples if sample.camid is None]:
+        site = read_source(source, layout)
+    if cameraless := [sample for sample in site.samples if sample.camid is None]:
         raise InputError(
-            f"{len(unplaced):,} of the site's {len(site):,} samples have no camera, such as {unplaced[0].key}. "
+            f"{len(cameraless):,} of the site's {len(site):,} samples have no camera, such as {cameraless[0].key}. "
             "Give --layout, as in '{camera}/{track}', or a manifest with the column camid."
         )
     check_spellings((sample.pid for sample in site.samples), "person")
@@ -135,8 +173,8 @@ def read_site(path: StrPath, layout: str | None = None) -> Source:
     return Source(split_reused_tracks(site.samples), site.features, site.model_id)
 
 
-def _read_manifest_domains(path: Path) -> tuple[Source, Source]:
-    roles = read_manifest(path)
+def _read_manifest_domains(path: Path | InMemoryTable) -> tuple[Source, Source]:
+    roles = _read_roles(path)
     if None in roles:
         raise InputError(
             f"{path} has no header named role, to tell the gallery from the probes. "
@@ -147,11 +185,11 @@ def _read_manifest_domains(path: Path) -> tuple[Source, Source]:
         raise InputError(f"{path} has no row with the role gallery. Add the sharp images.")
     if "train" in roles:
         log.warning(f"{len(roles['train']):,} rows of {path} have the role train, which only `train` uses.")
-    return roles["gallery"], roles.get("probe", Source([]))
+    return roles["gallery"], roles.get("probe", roles["gallery"].subset([]))
 
 
-def _has_subdirectories(path: Path) -> bool:
-    return any(not directory.name.startswith(".") for directory in path.glob("*/"))
+def _has_subdirectories(path: Path | InMemoryTable) -> bool:
+    return isinstance(path, Path) and any(not directory.name.startswith(".") for directory in path.glob("*/"))
 
 
 def _check_not_nested(gallery: Path, probes: Path) -> None:
@@ -169,11 +207,11 @@ def find_numbered_person(source: Source) -> str | None:
     return min(filter(_TRACKER_ID.fullmatch, pids), default=None)
 
 
-def _warn_of_numbered_directories(gallery: StrPath, probes: StrPath, domains: tuple[Source, Source]) -> None:
+def _warn_of_numbered_directories(gallery: Path, probes: Path, domains: tuple[Source, Source]) -> None:
     """A tracker's directories look just like those of numbered people."""
     for path, domain in zip((gallery, probes), domains, strict=True):
         people = {sample.pid for sample in domain.samples if sample.pid and sample.camid is None}
-        if not (Path(path).is_dir() and people and all(map(_TRACKER_ID.fullmatch, people))):
+        if not (path.is_dir() and people and all(map(_TRACKER_ID.fullmatch, people))):
             return
     log.warning(
         "The numbered directories are taken for people, with one number meaning one person in both domains. "
@@ -182,9 +220,9 @@ def _warn_of_numbered_directories(gallery: StrPath, probes: StrPath, domains: tu
 
 
 def read_gallery_and_probes(
-    gallery: StrPath | None,
-    probes: StrPath | None,
-    manifest: StrPath | None,
+    gallery: SourceLike | None,
+    probes: SourceLike | None,
+    manifest: SourceLike | None,
     layout: str | None = None,
     *,
     any_sizes: bool = False,
@@ -193,24 +231,27 @@ def read_gallery_and_probes(
 
     Probes that are larger and sharper than the gallery are taken for a swap and refused, unless `any_sizes` is set.
     """
+    gallery = None if gallery is None else resolve_source(gallery, "gallery")
+    probes = None if probes is None else resolve_source(probes, "probes")
     if manifest is not None and gallery is None and probes is None:
         if layout is not None:
             raise InputError(
                 "--layout is for directories. A manifest lists its own labels, so give only one of the two."
             )
-        domains = _read_manifest_domains(Path(manifest))
+        domains = _read_manifest_domains(resolve_source(manifest, "manifest"))
     elif manifest is not None or gallery is None:
         raise InputError("Give either --gallery, with --probes if there are any, or --manifest.")
     elif probes is None:
         sharp = read_source(gallery, layout, "gallery")
         domains = sharp, sharp.subset([])
     else:
-        _check_not_nested(Path(gallery), Path(probes))
+        if isinstance(gallery, Path) and isinstance(probes, Path):
+            _check_not_nested(gallery, probes)
         # One domain may be flat, or a file, while the other has the directories that the layout names.
-        nested = [_has_subdirectories(Path(domain)) for domain in (gallery, probes)]
+        nested = [_has_subdirectories(domain) for domain in (gallery, probes)]
         first, second = (layout if deep or not any(nested) else None for deep in nested)
         domains = read_source(gallery, first, "gallery"), read_source(probes, second, "probe")
     check_domains(*domains, any_sizes)
-    if gallery is not None and probes is not None and layout is None:
+    if isinstance(gallery, Path) and isinstance(probes, Path) and layout is None:
         _warn_of_numbered_directories(gallery, probes, domains)
     return domains[0], drop_gallery_copies(*domains)

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 import xxhash
 
-from cmae_reid.data.images import read_image
+from cmae_reid.data.images import InMemoryImage, read_image
 from cmae_reid.data.labels import check_spellings
 from cmae_reid.data.samples import Source
 from cmae_reid.errors import ImageError, InputError
@@ -26,7 +26,7 @@ def _measure_size_and_detail(domain: Source) -> tuple[float, float]:
     areas, details = [], []
     for sample in domain.samples[:: len(domain) // MEASURED_IMAGE_COUNT + 1]:
         with suppress(ImageError):  # Feature extraction reports the unreadable image.
-            image = read_image(sample.key, shrink=True)
+            image = sample.read() if sample.is_in_memory else read_image(sample.key, shrink=True)
             areas.append(image.shape[0] * image.shape[1])
             method = cv2.INTER_AREA if image.shape[0] > 128 else cv2.INTER_CUBIC
             grey = cv2.resize(image.mean(axis=2), (48, 128), interpolation=method)
@@ -52,20 +52,22 @@ def _check_not_swapped(gallery: Source, probes: Source, any_sizes: bool) -> None
 
 def _check_disjoint(gallery: Source, probes: Source) -> None:
     """Raise if a file is in both domains, where it would match itself."""
-    files = {os.path.realpath(sample.key) for sample in gallery.samples}
+    files = {os.path.realpath(sample.key) for sample in gallery.samples if not sample.is_in_memory}
     for sample in probes.samples:
         if os.path.realpath(sample.key) in files:
             raise InputError(f"{sample.key} is both in the gallery and a probe. Keep each image in one domain.")
 
 
 def _hash_contents(source: Source, file_sizes: set[int]) -> list[bytes | None]:
-    """Return a digest of each feature row, or of each image file that has one of `file_sizes`."""
+    """Return a digest of each feature row, in-memory image, or image file that has one of `file_sizes`."""
     if source.features is not None:
         return [xxhash.xxh3_128_digest(row.astype(np.float32).tobytes()) for row in source.features]
     digests: list[bytes | None] = [None] * len(source)
     for index, sample in enumerate(source.samples):
-        with suppress(OSError):
-            if (path := Path(sample.key)).stat().st_size in file_sizes:
+        with suppress(OSError, ImageError):
+            if isinstance(sample.reader, InMemoryImage):
+                digests[index] = xxhash.xxh3_128_digest(sample.reader.to_bytes())
+            elif (path := Path(sample.key)).stat().st_size in file_sizes:
                 digests[index] = xxhash.xxh3_128_digest(path.read_bytes())
     return digests
 

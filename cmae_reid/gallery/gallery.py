@@ -204,6 +204,11 @@ class Gallery:
         return self.store.name
 
     @property
+    def writes_immediately(self) -> bool:
+        """Whether each change is written at once, as after `open`, and not only by `save`."""
+        return self._unsaved_deletions is None
+
+    @property
     def revision(self) -> object:
         """A value that differs after every change."""
         with self.store.lock_for_reading():

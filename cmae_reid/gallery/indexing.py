@@ -3,16 +3,19 @@
 import logging
 import os
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from cmae_reid.arrays import iterate_chunks
+from cmae_reid.data.data_frames import InMemoryTable, create_data_frame
 from cmae_reid.data.feature_files import is_row_key
-from cmae_reid.data.images import SUFFIXES, read_crop, read_image_area
+from cmae_reid.data.images import SUFFIXES, InMemoryImage, read_crop
 from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.sources import find_numbered_person, read_source
 from cmae_reid.errors import ImageError, InputError
@@ -25,21 +28,25 @@ from cmae_reid.serialization.atomic_write import write_file
 from cmae_reid.stores.entries import Entry, compute_directory_tag, compute_fallback_digest, hash_bytes, hash_file
 from cmae_reid.stores.store import is_milvus
 
+if TYPE_CHECKING:
+    import pandas
+
 log = logging.getLogger(__name__)
 
-
 CHECKPOINT_SECONDS = 2
-
-
 COMPARISON_BATCH_SIZE = 100_000  # Samples that are compared with the gallery at a time.
-
-
-MAX_REMEMBERED_DIRECTORIES = 1000  # Whose layouts a gallery remembers.
+MAX_REMEMBERED_DIRECTORIES = 1000  # The most directory layouts that a gallery stores.
 
 
 @dataclass
 class IndexResult:
-    """How many samples went each way. `entries` is the gallery's size afterwards."""
+    """The number of samples with each outcome.
+
+    Attributes:
+        entries: The gallery's size afterwards.
+        failures: A message for each image that could not be read.
+        gallery: The gallery, or None if `out` was a path.
+    """
 
     added: int = 0
     changed: int = 0
@@ -49,6 +56,12 @@ class IndexResult:
     pruned: int = 0
     entries: int = 0
     failures: list[str] = field(default_factory=list)
+    gallery: Gallery | None = field(default=None, compare=False, repr=False)
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """Return the counts as one row. `failures` is the number of failures."""
+        counts = vars(self) | {"failures": len(self.failures)}
+        return create_data_frame([counts], [name for name in counts if name != "gallery"])
 
 
 @dataclass(frozen=True)
@@ -71,13 +84,28 @@ def _create_entry(sample: Sample, features: np.ndarray | None, known: Entry | No
         digest = hash_bytes(features.tobytes())
     else:
         try:
-            stamp = _read_stamp(sample.key)
-            unchanged = known if known and known.stamp == stamp else None
-            digest = unchanged.digest if unchanged else hash_file(sample.key)
-            area = unchanged.area if unchanged and unchanged.area else read_image_area(Path(sample.key))
+            if isinstance(sample.reader, InMemoryImage):
+                digest, area = hash_bytes(sample.reader.to_bytes()), sample.read_area()
+            else:
+                stamp = _read_stamp(sample.key)
+                unchanged = known if known and known.stamp == stamp else None
+                digest = unchanged.digest if unchanged else hash_file(sample.key)
+                area = unchanged.area if unchanged and unchanged.area else sample.read_area()
         except OSError, ImageError:
             pass  # Decoding it will give the reason.
     return Entry(sample.key, sample.pid, sample.camid, sample.track, sample.time, added, stamp, digest, area=area)
+
+
+def _assign_content_keys(source: Source) -> Source:
+    """Replace each default key with table:DIGEST, because a row number does not identify a row in the next table."""
+    samples, digest_counts = list(source.samples), Counter[str | None]()
+    for row, sample in enumerate(source.samples):
+        if is_row_key(sample.key):
+            digest = _create_entry(sample, None if source.features is None else source.features[row], None, 0).digest
+            digest_counts[digest] += 1
+            suffix = f"-{digest_counts[digest]}" if digest_counts[digest] > 1 else ""
+            samples[row] = replace(sample, key=f"table:{digest}{suffix}")
+    return replace(source, samples=samples)
 
 
 def _check_same_subject(earlier: Entry, entry: Entry) -> None:
@@ -277,6 +305,14 @@ class Indexer:
             if scheduled := {rows[index]: changes[index] for index in self._select_admitted(changes)}:
                 self._encode_changes(step, scheduled)
 
+    def add_table(self, table: InMemoryTable, layout: str | None) -> None:
+        """Add the rows of a DataFrame or a dict of columns."""
+        source = read_source(table, layout, "gallery")
+        log.info(f"{table}: {source.describe()}.")
+        self.add_source(_assign_content_keys(source))
+        if source.features is None and not source.samples[0].is_in_memory and len(self.gallery):
+            self._record_source_roots(map(compute_directory_tag, _find_source_roots(Path.cwd(), source.samples)))
+
     def add_path(self, path: Path, layout: str | None) -> None:
         """Part of a directory that was indexed before gets the labels that it would get as part of the whole."""
         with self.gallery.store.lock_for_reading():
@@ -363,7 +399,7 @@ class Indexer:
     def _copy_kept_image(self, old: Gallery, entry: Entry) -> Entry:
         """Copy the image beside the new gallery, which then owns it, and return the entry with that path as its key."""
         path = find_image_path(old.location, entry)
-        if is_milvus(self.gallery.location) or not path.is_file():
+        if is_milvus(self.gallery.location) or not (self.gallery.writes_immediately and path.is_file()):
             return entry._replace(key=str(path))
         copy_path = get_kept_image_directory(self.gallery.location) / path.name
         if not copy_path.exists():

@@ -1,13 +1,14 @@
-"""`fit`: from a user's own images, or features, to a saved matcher."""
+"""`fit`: from a user's own images, or features, to a `Matcher`."""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from cmae_reid.data.feature_files import read_bridge
+from cmae_reid.data.data_frames import SourceLike, create_data_frame, list_paths, resolve_source
 from cmae_reid.data.feedback import Feedback
 from cmae_reid.data.samples import Source
-from cmae_reid.data.sources import read_gallery_and_probes, read_site
+from cmae_reid.data.sources import read_bridge, read_gallery_and_probes, read_site
 from cmae_reid.errors import InputError
 from cmae_reid.estimator.cmae import CMAE
 from cmae_reid.features.extractor import DEFAULT_DESCRIPTORS, Spec
@@ -16,20 +17,35 @@ from cmae_reid.model.domains.fit import fit_matchers
 from cmae_reid.model.fit_options import FitOptions, FitResult
 from cmae_reid.model.site.fit import fit_site
 from cmae_reid.serialization.atomic_write import StrPath
+from cmae_reid.stores.model_files import check_model_path
 from cmae_reid.workflows.config import BackboneOptions, make_extractor, make_site_extractor
+
+if TYPE_CHECKING:
+    import pandas
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class FitReport(FitResult):
+    """The result of `fit`: the model in `matcher`, and its cross-validated accuracy in `estimate`."""
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """Return `estimate` in percent, with a row for each method. Without an estimate there are no rows."""
+        methods = self.estimate.methods if self.estimate else {}
+        rows = [{"method": name, **metrics} for name, metrics in methods.items()]
+        return create_data_frame(rows, ["method", "rank1", "map"])
+
+
 def fit(
-    gallery: StrPath | None = None,
-    probes: StrPath | None = None,
+    gallery: SourceLike | None = None,
+    probes: SourceLike | None = None,
     *,
-    manifest: StrPath | None = None,
-    site: StrPath | None = None,
+    manifest: SourceLike | None = None,
+    site: SourceLike | None = None,
     feedback: StrPath | None = None,
     layout: str | None = None,
-    bridge: StrPath | None = None,
+    bridge: SourceLike | None = None,
     scale: float | Sequence[float] | None = None,
     descriptors: Sequence[Spec] | None = None,
     backbone: object = None,
@@ -40,8 +56,11 @@ def fit(
     scheduler: str | None = None,
     refine_steps: int = 0,
     device: str = "auto",
-) -> FitResult:
-    """Fit a matcher, and log what was understood. The arguments are the options of `cmae-reid fit`.
+    out: StrPath | None = None,
+) -> FitReport:
+    """Fit a matcher, and log a summary of the input. The arguments are the options of `cmae-reid fit`.
+
+    Each source may also be a DataFrame or a dict with a manifest's columns, and `path`, `image` or `features`.
 
     Args:
         gallery: A directory of sharp images, or a file of features.
@@ -61,7 +80,12 @@ def fit(
         scheduler: The address of a Dask cluster to describe the images on.
         refine_steps: The gradient steps on the adapters, after their closed form.
         device: "auto", "cpu", "cuda" or "cuda:N".
+        out: The model file to write. By default nothing is written.
     """
+    if out is not None:
+        check_model_path(out, list_paths(gallery, probes, manifest, site, feedback, bridge, backbone))
+    if not isinstance(model, CMAE | None):
+        raise InputError(f"`model` must be an unfitted CMAE, not {type(model).__name__}.")
     backbone_options = BackboneOptions(backbone, pixels, input_size, device)
     options = FitOptions(scale, skip_unreadable=True, scheduler=scheduler, refine_steps=refine_steps)
     image_options = {
@@ -79,12 +103,13 @@ def fit(
             raise InputError(f"--{names[0]} does not go with --site, which has cameras in place of two domains.")
         if portable and backbone is None:
             raise InputError("--portable needs a backbone. Give --backbone.")
-        source, marked_pairs, dim = read_site(site, layout), Feedback.read(feedback), _get_site_dim(model)
+        source = read_site(resolve_source(site, "site"), layout)
+        marked_pairs, dim = Feedback.read(feedback), _get_site_dim(model)
         log.info(f"Site: {source.describe()}.")
         if source.features is not None:
             _refuse_image_options(image_options)
         site_extractor = make_site_extractor(source, [] if portable else descriptors, backbone_options)
-        return fit_site(source, site_extractor, options, marked_pairs, dim=dim)
+        return _save_model(fit_site(source, site_extractor, options, marked_pairs, dim=dim), out)
     if feedback is not None:
         raise InputError("--feedback names cameras and tracks, so it goes with --site.")
     gallery_source, probe_source = read_gallery_and_probes(
@@ -103,12 +128,20 @@ def fit(
         _refuse_image_options(image_options)
         if scale is not None:
             raise InputError("--scale needs images. With features, give those of the shrunk gallery as --bridge.")
+        bridge = None if bridge is None else resolve_source(bridge, "bridge")
         log.info(f"Bridge: {bridge or 'none was given, so the gallery stands in'}.")
         if bridge is not None:
             bridge_source = Source(gallery_source.samples, read_bridge(bridge, gallery_source))
     check_refinement(extractor, refine_steps)
     options = replace(options, bridge=bridge_source)
-    return fit_matchers(gallery_source, probe_source, extractor, [model or CMAE()], options)[0]
+    (result,) = fit_matchers(gallery_source, probe_source, extractor, [model or CMAE()], options)
+    return _save_model(result, out)
+
+
+def _save_model(result: FitResult, out: StrPath | None) -> FitReport:
+    if out is not None:
+        result.matcher.save(out)
+    return FitReport(**vars(result))
 
 
 def _refuse_image_options(is_given: dict[str, bool]) -> None:

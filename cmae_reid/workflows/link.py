@@ -1,14 +1,16 @@
-"""`link`: who is who across a site's cameras."""
+"""`link`: grouping a site's tracks into people."""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cmae_reid.arrays import l2_normalise
+from cmae_reid.data.data_frames import SourceLike, create_data_frame, list_paths
 from cmae_reid.data.feedback import Feedback
 from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.sources import read_site
@@ -29,7 +31,11 @@ from cmae_reid.people.files import PeopleFiles, assign_person_numbers
 from cmae_reid.people.visit_tables import check_visit_tables, write_visit_tables
 from cmae_reid.serialization.atomic_write import StrPath, check_output_path, is_generated_page
 from cmae_reid.stores.model_files import check_model_path
+from cmae_reid.workflows.arguments import load_matcher
 from cmae_reid.workflows.config import BackboneOptions, make_site_extractor
+
+if TYPE_CHECKING:
+    import pandas
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +44,15 @@ MODEL_NAME, PAGE_NAME = "site.cmae", "people.html"
 
 @dataclass(frozen=True)
 class LinkResult:
-    """What `link` wrote.
+    """The result of `link`.
 
     Attributes:
         people: The person's number, under each track's camera and name.
         scores: The probability of that assignment.
         person_count: The estimated number of people, with its range.
         failures: A message for each image that could not be read.
+        matcher: The model that was given, or fitted on the source.
+        columns: The columns of people.csv after camid and track, in the order of `people`.
     """
 
     people: dict[tuple[str, str], int]
@@ -52,13 +60,23 @@ class LinkResult:
     person_count: PersonCount
     links: Links
     failures: list[str]
+    matcher: Matcher = field(repr=False, compare=False)
+    columns: dict[str, list[Any]] = field(repr=False)
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """Return a row for each track, with the columns of people.csv. `start` and `end` are timestamps in UTC."""
+        rows = []
+        for index, (camid, track) in enumerate(self.people):
+            cells = {name: values[index] for name, values in self.columns.items()}
+            rows.append({"camid": camid, "track": track, **cells})
+        return create_data_frame(rows, ["camid", "track", *self.columns], ["start", "end"]).astype({"visit": "Int64"})
 
 
 def link(
-    source: StrPath,
-    out: StrPath,
+    source: SourceLike,
+    out: StrPath | None = None,
     *,
-    model: StrPath | None = None,
+    model: StrPath | Matcher | None = None,
     backbone: object = None,
     layout: str | None = None,
     feedback: StrPath | None = None,
@@ -69,15 +87,16 @@ def link(
     input_size: str | None = None,
     device: str = "auto",
 ) -> LinkResult:
-    """Link a site's tracks into people, and write the people, their visits and the flows into the directory `out`.
+    """Link a site's tracks into people. With the directory `out`, write the people, their visits and the flows.
 
     People keep the numbers that an earlier people.csv in `out` gave them, and its added columns are kept. The marks in
     `out`/feedback.csv are obeyed. Rows of either file whose track has been deleted from `source` are deleted.
 
     Args:
-        source: A directory, a manifest or a file of features, with cameras and any tracks, times and people.
-        model: A fitted model. Give this or `backbone`.
-        backbone: As for `fit`. A model is first fitted on `source`, and saved in `out` as site.cmae.
+        source: A directory, a manifest, a file of features, a DataFrame or a dict of columns, with cameras and any
+            tracks, times and people.
+        model: A `Matcher` or its file. Give this or `backbone`.
+        backbone: As for `fit`. A model is first fitted on `source`, and saved in any `out` as site.cmae.
         feedback: A further CSV file of pairs of tracks that are the same person, or different people.
         transit_times: Whether to use the delays between cameras, if the times support them.
         min_probability: The least probability of a link. A higher one trades recall for precision.
@@ -89,24 +108,22 @@ def link(
         raise InputError("--pixels and --input-size go with --backbone. A model has its own.")
     if not visit_gap > 0:
         raise InputError(f"The visit gap must be a positive number of minutes, but is {visit_gap}.")
-    directory, inputs = Path(out), [source, model, feedback]
-    files = PeopleFiles(directory)
-    files.check_replaceable(inputs)
-    check_output_path(directory / PAGE_NAME, "a page from cmae-reid", is_generated_page, inputs)
-    check_visit_tables(directory, inputs)
-    site, extra_feedback = read_site(source, layout).sort_samples(), files.read_extra_feedback(feedback)
+    files = None if out is None else PeopleFiles(Path(out))
+    if files:
+        _check_outputs(files, list_paths(source, model, feedback), writes_model=model is None)
+    site = read_site(source, layout).sort_samples()
+    marked_pairs = extra_feedback = files.read_extra_feedback(feedback) if files else Feedback.read(feedback)
     log.info(f"Site: {site.describe()}.")
     source_tracks = Tracks.from_samples(site.samples)
-    marked_pairs = files.read_previous_run(source_tracks).merge_feedback(extra_feedback)
+    if files:
+        marked_pairs = files.read_previous_run(source_tracks).merge_feedback(extra_feedback)
     linker = TrackLinker(min_probability, transit_times)
     _check_site(linker, site.samples, source_tracks, marked_pairs)
-    if model is None:
-        check_model_path(directory / MODEL_NAME, inputs)
-    else:
-        matcher = Matcher.load(model, device)
+    if model is not None:
+        matcher = load_matcher(model, device)
         matcher.log_device()
 
-    with files.lock_run():
+    with files.lock_run() if files else nullcontext():
         if model is None:
             options = BackboneOptions(backbone, pixels, input_size, device)
             extractor = make_site_extractor(site, None, options, FeatureCache())
@@ -117,21 +134,32 @@ def link(
         log.info(_describe_links(links, tracks))
 
         # Every file in `staged.directory` replaces its namesake in one transaction.
-        with files.stage_run(source_tracks) as (staged, previous):
-            numbers = assign_person_numbers(links.people, tracks, previous.table.numbers)
+        with files.stage_run(source_tracks) if files else nullcontext((None, None)) as (staged, previous):
+            numbers = assign_person_numbers(links.people, tracks, previous.table.numbers if previous else {})
             visits = list_visits(numbers, tracks, 60 * visit_gap)
             columns = _format_columns(tracks, numbers, links.scores, visits)
-            staged.write_tracks(samples, tracks, columns, links.rivals, previous, extra_feedback.select_tracks(tracks))
-            write_visit_tables(staged.directory, visits, list_flows(visits, tracks), tracks)
-            (staged.directory / PAGE_NAME).write_bytes(render_people_page(samples, tracks, numbers, links))
-            if model is None:
-                matcher.save(staged.directory / MODEL_NAME)
+            if staged and previous:
+                used_feedback = extra_feedback.select_tracks(tracks)
+                staged.write_tracks(samples, tracks, columns, links.rivals, previous, used_feedback)
+                write_visit_tables(staged.directory, visits, list_flows(visits, tracks), tracks)
+                (staged.directory / PAGE_NAME).write_bytes(render_people_page(samples, tracks, numbers, links))
+                if model is None:
+                    matcher.save(staged.directory / MODEL_NAME)
     people, scores = (dict(zip(tracks.names, values.tolist(), strict=True)) for values in (numbers, links.scores))
-    return LinkResult(people, scores, links.person_count, links, failures)
+    return LinkResult(people, scores, links.person_count, links, failures, matcher, columns)
+
+
+def _check_outputs(files: PeopleFiles, inputs: Sequence[StrPath], writes_model: bool) -> None:
+    """Raise if an output would replace one of `inputs`, or a file that `link` did not write."""
+    files.check_replaceable(inputs)
+    check_output_path(files.directory / PAGE_NAME, "a page from cmae-reid", is_generated_page, inputs)
+    check_visit_tables(files.directory, inputs)
+    if writes_model:
+        check_model_path(files.directory / MODEL_NAME, inputs)
 
 
 def _check_site(linker: TrackLinker, samples: Sequence[Sample], tracks: Tracks, feedback: Feedback) -> None:
-    """Refuse before the work what the linker would refuse after it."""
+    """Run the linker's input checks before any image is encoded."""
     linker.check_tracks(tracks)
     if cut_rows := find_marked_cuts(samples, feedback):
         tracks = Tracks.from_samples(cut_tracks(samples, cut_rows))

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cmae_reid.data.images import read_crop, read_image_area
+from cmae_reid.data.data_frames import SourceLike, create_data_frame, is_table, resolve_source
+from cmae_reid.data.images import read_crop
 from cmae_reid.data.labels import normalise_camera_name
 from cmae_reid.data.samples import Sample, Source, compute_track_means, group_by_track
 from cmae_reid.data.sources import read_source
@@ -32,6 +33,10 @@ from cmae_reid.model.encoding import encode_source
 from cmae_reid.model.matcher import Matcher
 from cmae_reid.people.files import select_shown_crops
 from cmae_reid.serialization.atomic_write import StrPath
+from cmae_reid.workflows.arguments import open_gallery
+
+if TYPE_CHECKING:
+    import pandas
 
 CSV_COLUMNS = ["probe", "rank", "key", "distance", "pid", "camid", "accepted", "track", "time", "probe_track"]
 CSV_COLUMNS += ["probe_camid", "verdict"]
@@ -65,15 +70,25 @@ class SearchResult:
     drift: str | None = None
     device: str | None = None
 
+    def _list_rows(self) -> list[dict[str, Any]]:
+        """Return a row of `CSV_COLUMNS` for each match."""
+        rows = []
+        for result in self.results:
+            probe = {"probe": result["probe"], "probe_track": result.get("track"), "probe_camid": result.get("camid")}
+            for rank, match in enumerate(result["matches"], 1):
+                rows.append({**probe, "rank": rank, "verdict": result.get("verdict"), **match})
+        return rows
+
+    def to_pandas(self) -> pandas.DataFrame:
+        """Return a row for each match, with the columns of `csv`. `time` holds timestamps in UTC."""
+        return create_data_frame(self._list_rows(), CSV_COLUMNS, ["time"]).astype({"accepted": "boolean"})
+
     def csv(self) -> bytes:
         text = io.StringIO()
         table = csv.DictWriter(text, CSV_COLUMNS)
         table.writeheader()
-        for result in self.results:
-            for rank, match in enumerate(result["matches"], 1):
-                row = {"probe": result["probe"], "probe_track": result.get("track"), "rank": rank} | match
-                row |= {"probe_camid": result.get("camid"), "verdict": result.get("verdict")}
-                table.writerow({name: escape_formula(value) for name, value in row.items()})
+        for row in self._list_rows():
+            table.writerow({name: escape_formula(value) for name, value in row.items()})
         return text.getvalue().encode("utf-8-sig", "replace")
 
     def html(self) -> bytes:
@@ -159,7 +174,7 @@ def _read_areas(sources: Sequence[Source]) -> list[int | None]:
     for source in sources:
         for sample in source.samples:
             try:
-                areas.append(read_image_area(Path(sample.key)) if source.features is None else None)
+                areas.append(sample.read_area() if source.features is None else None)
             except ImageError:
                 areas.append(None)
     return areas
@@ -172,6 +187,16 @@ def _fill_cameras(source: Source, camid: str | None) -> Source:
         if sample.camid is not None and normalise_camera_name(sample.camid) != normalise_camera_name(camid):
             raise InputError(f"--probe-camera is {camid}, but the source gives {sample.key} the camera {sample.camid}.")
     return replace(source, samples=[replace(sample, camid=camid) for sample in source.samples])
+
+
+def _read_probes(sources: SourceLike | Iterable[SourceLike], layout: str | None, camid: str | None) -> list[Source]:
+    listed_sources = [sources] if is_table(sources) else to_list(sources)
+    probe_sources = []
+    for number, source in enumerate(listed_sources):
+        name = f"sources_{number}" if len(listed_sources) > 1 else "sources"
+        probes = read_source(resolve_source(source, name), layout, "probe", query=True)
+        probe_sources.append(_fill_cameras(probes, camid))
+    return probe_sources
 
 
 def _group_probes(sources: Sequence[Source], by_track: bool) -> list[list[int]]:
@@ -200,8 +225,8 @@ def _describe_probe(samples: Sequence[Sample], by_track: bool) -> dict[str, Any]
 
 
 def search(
-    gallery: StrPath,
-    sources: StrPath | Iterable[StrPath],
+    gallery: StrPath | Gallery,
+    sources: SourceLike | Iterable[SourceLike],
     k: int = 10,
     *,
     layout: str | None = None,
@@ -221,7 +246,9 @@ def search(
     """Search a gallery that has its model inside.
 
     Args:
-        sources: One or several. Each is an image, a directory of them, a manifest, or a file of features or of codes.
+        gallery: A file, a Milvus address or a `Gallery`.
+        sources: One or several. Each is an image, a directory of them, a manifest, a file of features or of codes, a
+            DataFrame or a dict of columns.
         layout: What the levels of a directory stand for, as in "{camera}/{track}".
         by_track: Give one ranked list for each track, from the mean of its codes.
         by_person: Give only the nearest entry of each person.
@@ -236,13 +263,11 @@ def search(
     """
     filters = camera, exclude_camera, since, until
     query = SearchRequest(k, by_person, *filters, false_match_rate, other_cameras, by_gallery_track, transit_times)
-    with Gallery.open(gallery) as opened:
+    with open_gallery(gallery, "gallery") as opened:
         matcher = opened.read_matcher(device)
         no_codes = np.empty((0, matcher.dim), np.float32)
         execute_search(opened, matcher, no_codes, [], [], query)  # Refuses a wrong option before the work.
-        probe_sources = [
-            _fill_cameras(read_source(source, layout, "probe", query=True), probe_camera) for source in to_list(sources)
-        ]
+        probe_sources = _read_probes(sources, layout, probe_camera)
         samples = [sample for source in probe_sources for sample in source.samples]
         if by_track and all(sample.track is None for sample in samples):
             raise InputError("The probes have no tracks. Give --layout '{track}', or a manifest with a column track.")
@@ -260,7 +285,8 @@ def search(
         answers = execute_search(opened, matcher, codes, samples, groups, query, areas)
         untimed_count = 0 if since is None and until is None else opened.count_untimed()
         matched = opened.find_entries({match["key"] for answer in answers for match in answer["matches"]})
-    image_paths = {entry.key: find_image_path(gallery, entry) if entry.key_is_trusted else None for entry in matched}
+    location = gallery.location if isinstance(gallery, Gallery) else gallery
+    image_paths = {entry.key: find_image_path(location, entry) if entry.key_is_trusted else None for entry in matched}
     drift = describe_drift(matcher, compute_track_means(codes, groups)) if false_match_rate else None
     for answer in answers if drift else ():
         retract_estimate(answer)
@@ -276,7 +302,7 @@ def search(
         float(np.mean(rates)) if rates and len(rates) == len(answers) and np.ptp(rates) <= MAX_RATE_SPREAD else None,
         untimed_count,
         image_paths,
-        {"gallery": gallery} | options,
+        {"gallery": location} | options,
         drift,
         matcher.device if any(source.features is None for source in probe_sources) else None,
     )

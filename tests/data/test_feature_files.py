@@ -4,8 +4,8 @@ import torch
 
 from cmae_reid import CMAEError, evaluate
 from cmae_reid.arrays import encode_labels
-from cmae_reid.data.feature_files import is_row_key, read_bridge
-from cmae_reid.data.sources import read_source
+from cmae_reid.data.feature_files import is_row_key
+from cmae_reid.data.sources import read_bridge, read_source
 
 ROWS = np.eye(3)
 
