@@ -24,7 +24,7 @@ from cmae_reid.datasets.faces import FaceAligner
 from cmae_reid.datasets.public import list_viper_files, load_caviar, load_ub_kinface
 from cmae_reid.datasets.trials import Trial, create_single_shot_samples, mask_sample, split_by_identity, split_in_half
 from cmae_reid.errors import ImageError, InputError, validate_settings
-from cmae_reid.estimator.encoders import Encoders, Normaliser, check_raw_features_allowed
+from cmae_reid.estimator.encoders import CoupledEncoders, Normaliser, check_raw_features_allowed
 from cmae_reid.estimator.hyperparameters import Parameters
 from cmae_reid.estimator.selection import get_fixed_parameters
 from cmae_reid.features.base import Descriptor
@@ -57,7 +57,7 @@ __all__ = [
     "DeepDescriptor",
     "Degradation",
     "Descriptor",
-    "Encoders",
+    "CoupledEncoders",
     "Extractor",
     "FaceAligner",
     "FeatureCache",

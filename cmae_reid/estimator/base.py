@@ -13,7 +13,7 @@ from cmae_reid.errors import CMAEError, InputError
 from cmae_reid.estimator import selection
 from cmae_reid.estimator.bands import select_band_count
 from cmae_reid.estimator.cross_validation import FoldEmbeddings, cross_validate, is_labelled, make_folds
-from cmae_reid.estimator.encoders import Encoders
+from cmae_reid.estimator.encoders import CoupledEncoders
 from cmae_reid.estimator.hubness import select_hub_weight
 from cmae_reid.estimator.preprocessing import preprocess_training_set
 from cmae_reid.estimator.solution import Candidate
@@ -164,7 +164,7 @@ class CoupledEstimator(BaseEstimator):
             raise InputError(f"block_weights is {self.block_weights}. None may be negative, and one must be positive.")
         return blocks.tolist(), weightings.tolist()
 
-    def _get_encoders(self) -> Encoders:
+    def _get_encoders(self) -> CoupledEncoders:
         if not hasattr(self, "encoders_"):
             raise NotFittedError(f"This {type(self).__name__} has not been fitted. Call fit, or load a saved model.")
         return self.encoders_

@@ -9,10 +9,10 @@ import numpy as np
 from cmae_reid.arrays import validate_matrix
 from cmae_reid.errors import InputError, StorageError, validate_settings
 from cmae_reid.estimator import selection
-from cmae_reid.estimator.any_encoders import load_encoders
 from cmae_reid.estimator.base import CoupledEstimator, SharedSettings
-from cmae_reid.estimator.encoders import Encoders, check_raw_features_allowed
+from cmae_reid.estimator.encoders import CoupledEncoders, check_raw_features_allowed
 from cmae_reid.estimator.hyperparameters import Hyperparameters, Parameters, get_candidate_values
+from cmae_reid.estimator.loading import load_encoders
 from cmae_reid.estimator.paper_solver import Paper
 from cmae_reid.estimator.selection import apply_user_parameters, list_paper_candidates, list_spectral_candidates
 from cmae_reid.estimator.solution import Candidate
@@ -116,7 +116,7 @@ class CMAE(Hyperparameters, CoupledEstimator):
         self.requires_adapters_, self.path_ = False, None
         return self
 
-    def _get_encoders(self) -> Encoders:
+    def _get_encoders(self) -> CoupledEncoders:
         check_raw_features_allowed(self.requires_adapters_)
         return super()._get_encoders()
 
@@ -182,7 +182,7 @@ class CMAE(Hyperparameters, CoupledEstimator):
             backbone = extractor.get("backbone") or {}
             has_adapters = bool(backbone.get("sets") or backbone.get("camera_adapters"))
             if raw_feature_encoders := file.parts.get(RAW_FEATURE_ENCODERS):
-                model = cls.from_encoders(Encoders.from_state(raw_feature_encoders), state)
+                model = cls.from_encoders(CoupledEncoders.from_state(raw_feature_encoders), state)
             else:
                 model = cls.from_encoders(load_encoders(state["encoders"]), state, has_adapters)
         model.path_ = Path(path).absolute() if has_adapters else None

@@ -1,30 +1,73 @@
-"""Fitted encoders, which need only NumPy: a coupled pair, a fusion of pairs, or plain features.
-
-A large projection is saved at one byte per weight.
-
-The weights are rounded when the model is fitted, so a model gives the same codes before and after it is saved. Each
-row has its own step, a power of two, which makes the rounded weights exact in single precision.
-"""
+"""The `Encoders` protocol, and its coupled, fused and plain implementations. They need only NumPy."""
 
 import hashlib
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from cmae_reid.arrays import CACHE_CHUNK_SIZE, Codes, iterate_chunks, l2_normalise, validate_array, validate_matrix
 from cmae_reid.errors import InputError
 from cmae_reid.estimator.hubness import Hubness, mix_cohort, remix_codes
+from cmae_reid.estimator.quantisation import pack_projection, unpack_projection
 from cmae_reid.serialization.schema import (
     EncodersState,
     FusedEncodersState,
     NormaliserState,
     PlainEncodersState,
-    QuantisedProjectionState,
 )
 
-CODE_TOLERANCE = 0.05  # Relative to one code value. Half precision stays within it.
+CODE_TOLERANCE = 0.05  # Relative to one code value. It covers the rounding error of float16.
+
+
+class Encoders(Protocol):
+    """Maps features to codes. The defaults are those of encoders with no cameras, bridge or hub penalty.
+
+    Attributes:
+        width: The number of features in a row.
+        dim: The number of values in a code.
+        model_id: Codes are comparable only if their encoders have the same id.
+        cameras: The names of the cameras that have an encoder of their own.
+        hub_columns: The indices of the code values that hold a hub penalty.
+        uses_bridge: Whether a gallery code is blended with its bridge row's code.
+        is_symmetric: Whether a row's gallery code equals its probe code, except in `hub_columns`.
+    """
+
+    width: int
+    dim: int
+    model_id: str
+    cameras: Sequence[str] = ()
+    hub_columns: Sequence[int] = ()
+    uses_bridge: bool = False
+    is_symmetric: bool = False
+
+    @abstractmethod
+    def encode_gallery(self, rows: Any, bridge: Any = None, cameras: np.ndarray | None = None) -> np.ndarray:
+        """Return (n, dim) codes of (n, width) `rows`. `bridge` is (n, width), or (k, n, width) for several."""
+
+    @abstractmethod
+    def encode_probe(self, rows: Any, cameras: np.ndarray | None = None) -> np.ndarray:
+        """Return (n, dim) codes of (n, width) `rows`. `cameras` is the result of `find_cameras`."""
+
+    def find_cameras(self, camids: Sequence[object]) -> np.ndarray:
+        """Return the (n,) encoder index for each of `camids`. The last index is the encoder for unknown cameras."""
+        return np.full(len(camids), -1, np.int64)
+
+    def verify_codes(self, codes: np.ndarray, is_gallery: bool) -> bool:
+        """Return whether the values of these (n, dim) rows prove that they are codes from these encoders."""
+        return False
+
+    def remix_cohort(self) -> Self:
+        """Return encoders whose hub cohort holds no single person's code, as that of formats 1 to 3 may."""
+        return self
+
+    def to_state(self) -> Any:
+        """Return the record that `load_encoders` reads."""
+        raise NotImplementedError
 
 
 def compute_median_norm(rows: np.ndarray) -> float:
@@ -33,7 +76,7 @@ def compute_median_norm(rows: np.ndarray) -> float:
 
 
 def validate_bridges(bridge: Any, gallery: np.ndarray) -> list[np.ndarray]:
-    """One bridge or several, each checked to match the gallery row for row."""
+    """Return `bridge` as a list of one or more matrices, each with the shape of `gallery`."""
     if isinstance(bridge, list | tuple) and all(getattr(rows, "ndim", 0) == 2 for rows in bridge):
         arrays = bridge  # Stacking them would copy them.
     else:
@@ -71,7 +114,7 @@ class Normaliser:
         return cls(state["mean"], state["blocks"], state["lengths"])
 
     def project_features(self, rows: np.ndarray, projection: np.ndarray) -> np.ndarray:
-        """(n, dim): the (n, width) rows, normalised, times the (width, dim) projection."""
+        """Normalise the (n, width) `rows`, and multiply them by the (width, dim) `projection`."""
         projected = np.empty((len(rows), projection.shape[1]), np.float32)
         for part in iterate_chunks(*rows.shape):
             projected[part] = np.dot(self(rows[part]), projection)  # For one row, matmul would keep the GIL.
@@ -80,13 +123,13 @@ class Normaliser:
 
 @dataclass(frozen=True)
 class PostProcessing:
-    """What turns projected rows into codes, in this order.
+    """The steps from projected rows to codes, in the order of the attributes.
 
     Attributes:
         blend: The share of a gallery code that comes from its bridge row, projected as a probe.
         unit_length: Whether codes are scaled to length 1.
-        max_length: Otherwise, a longer code is scaled down to this, unless it is 0. The people in a fit get longer
-            codes than unseen people, who would then lie nearer to everybody.
+        max_length: Otherwise, a longer code is scaled down to this, unless it is 0. Training identities get longer
+            codes than unseen ones, so without this limit the unseen ones would be hubs.
         hubness: The penalty for hubs, which adds one value to the code.
     """
 
@@ -117,7 +160,7 @@ class PostProcessing:
         )
 
     def with_hubness(self, weight: float, projected_probes: np.ndarray, groups: np.ndarray) -> PostProcessing:
-        """The same, with a penalty that is measured on these training probes. `groups` says who is who."""
+        """Return a copy with a hub penalty, estimated from `projected_probes`, whose identities are `groups`."""
         return replace(self, hubness=Hubness(weight, mix_cohort(self._scale_codes(projected_probes), groups)))
 
     def _scale_codes(self, projected: np.ndarray) -> np.ndarray:
@@ -129,8 +172,8 @@ class PostProcessing:
 
 
 @dataclass(frozen=True)
-class Encoders:
-    """Features in, codes out. The projections are (width, code values)."""
+class CoupledEncoders(Encoders):
+    """One normaliser and one (width, columns) projection for each domain. The bridge uses the probes' projection."""
 
     gallery_normaliser: Normaliser
     bridge_normaliser: Normaliser
@@ -140,28 +183,23 @@ class Encoders:
     postprocessing: PostProcessing
     model_id: str
 
-    @property
+    @cached_property
     def width(self) -> int:
-        """The number of features in a row."""
         return len(self.probe_projection)
 
-    @property
+    @cached_property
     def dim(self) -> int:
-        """The number of values in a code."""
         return self.probe_projection.shape[1] + (1 if self.postprocessing.hubness else 0)
 
-    @property
-    def hub_columns(self) -> list[int]:
-        """The indices of the code values that hold a hub penalty."""
+    @cached_property
+    def hub_columns(self) -> Sequence[int]:
         return [self.dim - 1] if self.postprocessing.hubness else []
 
-    @property
+    @cached_property
     def uses_bridge(self) -> bool:
-        """Whether gallery codes gain from their bridge rows."""
         return self.postprocessing.blend > 0
 
-    def encode_gallery(self, rows: Any, bridge: Any = None) -> np.ndarray:
-        """(n, dim) codes of (n, width) rows. `bridge` is (n, width), or (k, n, width) for several."""
+    def encode_gallery(self, rows: Any, bridge: Any = None, cameras: np.ndarray | None = None) -> np.ndarray:
         rows = validate_matrix(rows, "gallery", self.width)
         bridges = [] if bridge is None else validate_bridges(bridge, rows)
         projected_bridge = None
@@ -171,15 +209,16 @@ class Encoders:
         projected = self.gallery_normaliser.project_features(rows, self.gallery_projection)
         return attach_model_id(self.postprocessing.apply_to_gallery(projected, projected_bridge), self.model_id)
 
-    def encode_probe(self, rows: Any) -> np.ndarray:
-        """(n, dim) codes of (n, width) rows."""
+    def encode_probe(self, rows: Any, cameras: np.ndarray | None = None) -> np.ndarray:
         projected = self.probe_normaliser.project_features(
             validate_matrix(rows, "probe", self.width), self.probe_projection
         )
         return attach_model_id(self.postprocessing.apply_to_probes(projected), self.model_id)
 
-    def remix_cohort(self) -> Encoders:
-        """Return the same encoders with each code of the hub cohort mixed with other people's."""
+    def verify_codes(self, codes: np.ndarray, is_gallery: bool) -> bool:
+        return self.postprocessing.verify_codes(codes, is_gallery)
+
+    def remix_cohort(self) -> CoupledEncoders:
         if not (hubness := self.postprocessing.hubness):
             return self
         return replace(
@@ -205,7 +244,7 @@ class Encoders:
         }
 
     @classmethod
-    def from_state(cls, state: EncodersState) -> Encoders:
+    def from_state(cls, state: EncodersState) -> CoupledEncoders:
         postprocessing, hubness = state["finish"], state["hubness"]
         return cls(
             Normaliser.from_state(state["gallery_normaliser"]),
@@ -233,14 +272,14 @@ def check_raw_features_allowed(requires_adapters: bool) -> None:
 
 
 def attach_model_id(values: np.ndarray, model_id: str | None) -> Codes:
-    """The values as codes that remember their model."""
+    """Return a `Codes` view of `values` with this `model_id`."""
     codes = values.view(Codes)
     codes.model_id = model_id
     return codes
 
 
 def compute_model_id(*arrays: np.ndarray) -> str:
-    """A name for a model. Every weight depends on all of the training rows, so a sample of them tells models apart."""
+    """Return a hash of a sample of each array's rows. That suffices, as every weight depends on all training rows."""
     digest = hashlib.sha256()
     for array in arrays:
         digest.update(np.ascontiguousarray(array[:: len(array) // 1024 + 1]).data)
@@ -249,9 +288,9 @@ def compute_model_id(*arrays: np.ndarray) -> str:
 
 @dataclass(frozen=True)
 class FusedPart:
-    """Encoders of the columns from `start` on. Their squared distances count `weight` times."""
+    """The encoders of the feature columns from `start`. Their squared distances are multiplied by `weight`."""
 
-    encoders: Encoders
+    encoders: CoupledEncoders
     start: int
     weight: float
 
@@ -261,31 +300,30 @@ class FusedPart:
 
 
 @dataclass(frozen=True)
-class FusedEncoders:
-    """Concatenates its parts' codes, so that their weighted squared distances add up. Used like `Encoders`."""
+class FusedEncoders(Encoders):
+    """Concatenates its parts' codes, so that their weighted squared distances add up."""
 
     parts: list[FusedPart]
     width: int
 
-    @property
+    @cached_property
     def dim(self) -> int:
         return sum(part.encoders.dim for part in self.parts)
 
-    @property
-    def hub_columns(self) -> list[int]:
+    @cached_property
+    def hub_columns(self) -> Sequence[int]:
         ends = np.cumsum([part.encoders.dim for part in self.parts]).tolist()
         return [end - 1 for end, part in zip(ends, self.parts, strict=True) if part.encoders.hub_columns]
 
-    @property
+    @cached_property
     def uses_bridge(self) -> bool:
         return any(part.encoders.uses_bridge for part in self.parts)
 
-    @property
+    @cached_property
     def model_id(self) -> str:
         return compute_model_id(*(np.array([f"{part.encoders.model_id} {part.weight}"]) for part in self.parts))
 
-    def encode_gallery(self, rows: Any, bridge: Any = None) -> np.ndarray:
-        """Return (n, dim) codes of (n, width) gallery features."""
+    def encode_gallery(self, rows: Any, bridge: Any = None, cameras: np.ndarray | None = None) -> np.ndarray:
         rows = validate_matrix(rows, "gallery", self.width)
         bridges = [] if bridge is None else validate_bridges(bridge, rows)
         codes = []
@@ -294,8 +332,7 @@ class FusedEncoders:
             codes.append(part.encoders.encode_gallery(rows[:, part.columns], own_bridges or None))
         return self._fuse_codes(codes)
 
-    def encode_probe(self, rows: Any) -> np.ndarray:
-        """Return (n, dim) codes of (n, width) probe features."""
+    def encode_probe(self, rows: Any, cameras: np.ndarray | None = None) -> np.ndarray:
         rows = validate_matrix(rows, "probe", self.width)
         return self._fuse_codes([part.encoders.encode_probe(rows[:, part.columns]) for part in self.parts])
 
@@ -316,72 +353,27 @@ class FusedEncoders:
 
 
 def concatenate_codes(codes: list[np.ndarray], weights: list[float]) -> np.ndarray:
-    """Several (n, dim) codes as one, whose squared distances are the weighted sum of theirs."""
+    """Concatenate (n, dim) `codes`, scaled so that their squared distances are summed with these `weights`."""
     return np.hstack([float(weight) ** 0.5 * part for part, weight in zip(codes, weights, strict=True)])
 
 
 @dataclass(frozen=True)
-class PlainEncoders:
-    """The features as they are, compared by cosine."""
+class PlainEncoders(Encoders):
+    """The baseline: a code is the L2-normalised features."""
 
     width: int
-    uses_bridge = False
+    is_symmetric = True
     model_id = "plain"
 
-    @property
+    @cached_property
     def dim(self) -> int:
         return self.width
 
-    @property
-    def hub_columns(self) -> list[int]:
-        return []
-
-    def encode_gallery(self, rows: Any, bridge: Any = None) -> np.ndarray:
-        """Return the (n, width) features, L2-normalised."""
+    def encode_gallery(self, rows: Any, bridge: Any = None, cameras: np.ndarray | None = None) -> np.ndarray:
         return self.encode_probe(rows)
 
-    def encode_probe(self, rows: Any) -> np.ndarray:
-        """Return the (n, width) features, L2-normalised."""
+    def encode_probe(self, rows: Any, cameras: np.ndarray | None = None) -> np.ndarray:
         return l2_normalise(validate_matrix(rows, "features", self.width).astype(np.float32))
-
-    def remix_cohort(self) -> PlainEncoders:
-        return self
 
     def to_state(self) -> PlainEncodersState:
         return {"width": self.width}
-
-
-MIN_QUANTISED_WEIGHTS = 4_000_000  # A smaller projection costs little as it is.
-OFFSET = 128
-
-
-def _compute_levels(projection: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The nearest whole numbers from −127 to 127, and each row's step as a column."""
-    largest = np.abs(projection).max(axis=1, keepdims=True)
-    steps = np.ldexp(np.float32(1), np.frexp(largest / 127.5)[1])
-    return np.rint(projection / steps), steps
-
-
-def quantise_if_large(projection: np.ndarray) -> np.ndarray:
-    """The (width, dim) projection, changed in place to the nearest that `pack_projection` can hold in bytes."""
-    if projection.size < MIN_QUANTISED_WEIGHTS:
-        return projection
-    for part in iterate_chunks(len(projection), projection.shape[1], CACHE_CHUNK_SIZE):
-        np.multiply(*_compute_levels(projection[part]), out=projection[part])
-    return projection
-
-
-def pack_projection(projection: np.ndarray) -> np.ndarray | QuantisedProjectionState:
-    """As bytes and steps if that loses nothing, and otherwise as it is."""
-    levels, steps = _compute_levels(projection)
-    if not np.array_equal(levels * steps, projection):
-        return projection
-    return {"levels": (levels + OFFSET).astype(np.uint8), "steps": steps}
-
-
-def unpack_projection(saved: Any) -> np.ndarray:
-    """The projection that `pack_projection` was given."""
-    if isinstance(saved, np.ndarray):
-        return saved
-    projection = np.subtract(saved["levels"], OFFSET, dtype=np.float32)
-    return np.multiply(projection, saved["steps"], out=projection)

@@ -12,14 +12,14 @@ from cmae_reid import tuning
 from cmae_reid.arrays import UNLABELLED, iterate_chunks, l2_normalise, sample_indices
 from cmae_reid.estimator.bands import Band, merge_projections, split_into_bands
 from cmae_reid.estimator.encoders import (
-    Encoders,
+    CoupledEncoders,
     Normaliser,
     PostProcessing,
     compute_median_norm,
     compute_model_id,
-    quantise_if_large,
 )
 from cmae_reid.estimator.linalg import LazyRows, Rows, materialise_rows, select_rows
+from cmae_reid.estimator.quantisation import quantise_if_large
 from cmae_reid.estimator.solution import Candidate
 from cmae_reid.estimator.training_set import TrainingSet
 
@@ -43,7 +43,7 @@ class PreprocessedData:
 
     def solve_encoders(
         self, candidate: Candidate, dim: int | None, hubness: float, length_share: float = 0.0
-    ) -> tuple[Encoders, dict[str, np.ndarray]]:
+    ) -> tuple[CoupledEncoders, dict[str, np.ndarray]]:
         """Return encoders whose codes have at most `dim` values, and the solver's additional outputs.
 
         A candidate with no `max_length` gets `length_share` of the median length of the training gallery's codes.
@@ -54,7 +54,9 @@ class PreprocessedData:
 
         gallery_normaliser, bridge_normaliser, probe_normaliser = self.normalisers
         postprocessing = PostProcessing(candidate.blend, candidate.unit_length, candidate.max_length or 0.0)
-        encoders = Encoders(gallery_normaliser, bridge_normaliser, probe_normaliser, gallery, probe, postprocessing, "")
+        encoders = CoupledEncoders(
+            gallery_normaliser, bridge_normaliser, probe_normaliser, gallery, probe, postprocessing, ""
+        )
 
         if candidate.max_length is None:
             postprocessing = replace(postprocessing, max_length=length_share * self.compute_training_norm(encoders))
@@ -76,7 +78,7 @@ class PreprocessedData:
         dim = dim or max(MIN_DIM, MAX_WEIGHTS // (self.training.width + tuning.COHORT_SIZE))
         return dim - 1 if hubness else dim
 
-    def compute_training_norm(self, encoders: Encoders) -> float:
+    def compute_training_norm(self, encoders: CoupledEncoders) -> float:
         """Return the median length of the training gallery's codes, before any limit or penalty."""
         encoders = replace(encoders, postprocessing=PostProcessing(encoders.postprocessing.blend))
         rows = sample_indices(len(self.training.gallery), LENGTH_ROWS)

@@ -11,7 +11,7 @@ import numpy as np
 from cmae_reid.arrays import format_label, iterate_chunks, l2_normalise, validate_matrix
 from cmae_reid.data.labels import normalise_camera_name
 from cmae_reid.errors import InputError
-from cmae_reid.estimator.encoders import Normaliser, PostProcessing, attach_model_id, compute_model_id
+from cmae_reid.estimator.encoders import Encoders, Normaliser, PostProcessing, attach_model_id, compute_model_id
 from cmae_reid.estimator.hubness import Hubness
 from cmae_reid.serialization.schema import SiteEncodersState
 
@@ -47,7 +47,7 @@ def apply_camera_maps(codes: np.ndarray, maps: np.ndarray, cameras: np.ndarray) 
 
 
 @dataclass(frozen=True)
-class SiteEncoders:
+class SiteEncoders(Encoders):
     """Maps features to codes of unit length. Gallery entries and probes differ only by the hub penalty.
 
     Attributes:
@@ -57,7 +57,7 @@ class SiteEncoders:
         embedding_weight: The length of the first block, appended to the learnt values, whose length is 1. 0 omits it.
     """
 
-    cameras: list[str]
+    cameras: list[str] = field()  # Without the protocol's default.
     normaliser: CameraNormaliser
     projection: np.ndarray
     maps: np.ndarray
@@ -65,19 +65,19 @@ class SiteEncoders:
     hubness: Hubness | None = None
     _reported_cameras: set[str | None] = field(default_factory=set, init=False, repr=False, compare=False)
 
-    uses_bridge = False
+    is_symmetric = True
 
-    @property
+    @cached_property
     def width(self) -> int:
         return len(self.projection)
 
-    @property
+    @cached_property
     def dim(self) -> int:
         embedding_width = self.normaliser.blocks[0] if self.embedding_weight else 0
         return self.projection.shape[1] + embedding_width + (1 if self.hubness else 0)
 
-    @property
-    def hub_columns(self) -> list[int]:
+    @cached_property
+    def hub_columns(self) -> Sequence[int]:
         return [self.dim - 1] if self.hubness else []
 
     @cached_property
@@ -89,7 +89,7 @@ class SiteEncoders:
         return PostProcessing(unit_length=True, hubness=self.hubness)
 
     def find_cameras(self, camids: Sequence[object]) -> np.ndarray:
-        """Return the (n,) index of each camera. One that the model has not seen is logged, once."""
+        """Return the (n,) index of each camera. An unknown camera is logged once."""
         known = {name: index for index, name in enumerate(self.cameras)}
         names, indices = list(map(format_label, camids)), {}
         for name in dict.fromkeys(names):
@@ -117,16 +117,14 @@ class SiteEncoders:
         return codes
 
     def encode_gallery(self, rows: Any, bridge: Any = None, cameras: np.ndarray | None = None) -> np.ndarray:
-        """Return (n, dim) gallery codes. `bridge` is ignored."""
         codes = self.postprocessing.apply_to_gallery(self.project_features(rows, cameras))
         return attach_model_id(codes, self.model_id)
 
     def encode_probe(self, rows: Any, cameras: np.ndarray | None = None) -> np.ndarray:
-        """Return (n, dim) probe codes."""
         return attach_model_id(self.postprocessing.apply_to_probes(self.project_features(rows, cameras)), self.model_id)
 
-    def remix_cohort(self) -> SiteEncoders:
-        return self
+    def verify_codes(self, codes: np.ndarray, is_gallery: bool) -> bool:
+        return self.postprocessing.verify_codes(codes, is_gallery)
 
     def to_state(self) -> SiteEncodersState:
         return {

@@ -8,12 +8,13 @@ It is the one baseline that is not linear: a probe is coded sparsely, mapped by 
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from cmae_reid.arrays import l2_normalise
-from cmae_reid.estimator.encoders import Encoders
+from cmae_reid.estimator.encoders import CoupledEncoders, Encoders
 from cmae_reid.jit import compile_function
 
 TRAINING_SWEEPS, CODING_SWEEPS = 3, 30
@@ -73,26 +74,26 @@ class Dictionaries:
 
 
 @dataclass(frozen=True)
-class SparseEncoders:
-    """Linear encoders followed by sparse coding. It replaces `Encoders` in a benchmark, and cannot be saved."""
+class SparseEncoders(Encoders):
+    """Linear encoders followed by sparse coding. It serves a benchmark, and cannot be saved."""
 
-    linear: Encoders
+    linear: CoupledEncoders
     dictionaries: Dictionaries
-    uses_bridge = False
+    model_id = "scdl"
 
-    @property
+    @cached_property
     def width(self) -> int:
         return self.linear.width
 
-    @property
+    @cached_property
     def dim(self) -> int:
         return self.dictionaries.gallery_atoms.shape[1]
 
-    def encode_gallery(self, rows: Any, bridge: Any = None) -> np.ndarray:
+    def encode_gallery(self, rows: Any, bridge: Any = None, cameras: np.ndarray | None = None) -> np.ndarray:
         """Return (n, dim) codes of (n, width) gallery features."""
         return self.dictionaries.rebuild_gallery(np.asarray(self.linear.encode_gallery(rows)))
 
-    def encode_probe(self, rows: Any) -> np.ndarray:
+    def encode_probe(self, rows: Any, cameras: np.ndarray | None = None) -> np.ndarray:
         """Return (n, dim) codes of (n, width) probe features."""
         return self.dictionaries.rebuild_probes(np.asarray(self.linear.encode_probe(rows)))
 

@@ -13,7 +13,7 @@ from cmae_reid.backbones.onnx_builder import merge_onnx_graphs
 from cmae_reid.backbones.openvino_backend import CORE, CompiledModel, ov
 from cmae_reid.data.synthetic import draw_pedestrian
 from cmae_reid.errors import InputError
-from cmae_reid.estimator.encoders import Encoders
+from cmae_reid.estimator.encoders import CoupledEncoders
 from cmae_reid.estimator.site_encoders import SiteEncoders
 from cmae_reid.export.graph import PortableModel
 from cmae_reid.model.matcher import Domain, Matcher
@@ -70,7 +70,7 @@ def _to_portable_model(matcher: Matcher) -> PortableModel:
     extractor = matcher.extractor
     if extractor is None:
         raise InputError("This model was fitted on features, so it has no network. Fit with --backbone and --portable.")
-    if extractor.specs or not extractor.backbone or not isinstance(matcher.encoders, Encoders | SiteEncoders):
+    if extractor.specs or not extractor.backbone or not isinstance(matcher.encoders, CoupledEncoders | SiteEncoders):
         names = ", ".join(spec["name"] for spec in extractor.specs)
         raise InputError(
             f"This model uses descriptors that no graph holds ({names}). Fit with --backbone and --portable."
@@ -103,8 +103,8 @@ def _verify_graph(matcher: Matcher, domain: Domain, path: Path) -> None:
     """A user's graph may hold anything, so run the file on drawn people, both tiny and large."""
     images = [np.asarray(Image.fromarray(draw_pedestrian(0, 0)).resize(size[::-1])) for size in CHECKED_SIZES]
     camids, other_inputs = None, []
-    if isinstance(matcher.encoders, SiteEncoders):
-        camids = matcher.encoders.cameras[-1:] * len(images)
+    if matcher.encoders.cameras:
+        camids = [matcher.encoders.cameras[-1]] * len(images)
         other_inputs = [matcher.encoders.find_cameras(camids[:1])]
     expected = np.asarray(matcher.encode_batch(images, domain, camids))
     try:
@@ -120,7 +120,7 @@ def _verify_graph(matcher: Matcher, domain: Domain, path: Path) -> None:
 
 def _describe_export(matcher: Matcher) -> dict[str, Any]:
     cameras: dict[str, Any] = {}
-    if isinstance(matcher.encoders, SiteEncoders):
+    if matcher.encoders.cameras:
         cameras = {
             "camera_input": "camera: int64 of shape (1,): an index into cameras, or their number for any other camera",
             "cameras": matcher.encoders.cameras,

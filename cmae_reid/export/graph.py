@@ -1,4 +1,4 @@
-"""Each step from an image to its code, as ONNX operations. They mirror `Backbone`, `Bridge` and `Encoders`."""
+"""Each step from an image to its code, as ONNX operations. They mirror `Backbone`, `Bridge` and `CoupledEncoders`."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from cmae_reid.backbones import Backbone
 from cmae_reid.backbones.onnx_builder import BYTE, FLOAT, INTEGER, OnnxGraphBuilder
 from cmae_reid.backbones.openvino_backend import OpenVinoNetwork
 from cmae_reid.data.bridge import Bridge
-from cmae_reid.estimator.encoders import Encoders, Normaliser
+from cmae_reid.estimator.encoders import CoupledEncoders, Normaliser
 from cmae_reid.estimator.hubness import Hubness
 from cmae_reid.estimator.site_encoders import SiteEncoders
 from cmae_reid.export.resizing import ImageTensor, add_area_resize, add_bilinear_resize, add_input_image
@@ -86,7 +86,7 @@ class PortableModel:
     backbone: Backbone
     graph: OpenVinoNetwork
     bridge: Bridge | None
-    encoders: Encoders | SiteEncoders
+    encoders: CoupledEncoders | SiteEncoders
 
     def build_graph(self, gallery: bool) -> tuple[OnnxGraphBuilder, str]:
         """Add one domain's operations, from `image` to its (1, dim) code, whose name is also returned."""
@@ -106,7 +106,7 @@ class PortableModel:
             code = builder("Concat", code, penalty, axis=1)
         return builder, code
 
-    def _add_gallery_projection(self, builder: OnnxGraphBuilder, image: ImageTensor, encoders: Encoders) -> str:
+    def _add_gallery_projection(self, builder: OnnxGraphBuilder, image: ImageTensor, encoders: CoupledEncoders) -> str:
         row, blend = self._add_backbone(builder, image), float(encoders.postprocessing.blend)
         code = add_projection(builder, row, encoders.gallery_normaliser, encoders.gallery_projection)
         if not (self.bridge and encoders.uses_bridge):

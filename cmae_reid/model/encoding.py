@@ -7,12 +7,10 @@ import numpy as np
 from cmae_reid.arrays import iterate_chunks, sample_indices
 from cmae_reid.data.samples import ImageBatch, Source, iterate_image_batches
 from cmae_reid.errors import InputError
-from cmae_reid.estimator.encoders import Encoders
-from cmae_reid.estimator.site_encoders import SiteEncoders
 from cmae_reid.model.matcher import Domain, Matcher
 
 
-def holds_codes(matcher: Matcher, source: Source, gallery: bool) -> bool:
+def holds_codes(matcher: Matcher, source: Source, is_gallery: bool) -> bool:
     """Return whether these rows are codes already, as an exported graph gives them for a model that takes images.
 
     Raises:
@@ -24,8 +22,8 @@ def holds_codes(matcher: Matcher, source: Source, gallery: bool) -> bool:
         return False
     if source.model_id or matcher.extractor is None:
         return bool(source.model_id)
-    encoders, sample = matcher.encoders, source.features[sample_indices(len(source))].astype(np.float32)
-    if not (isinstance(encoders, Encoders | SiteEncoders) and encoders.postprocessing.verify_codes(sample, gallery)):
+    sample = source.features[sample_indices(len(source))].astype(np.float32)
+    if not matcher.encoders.verify_codes(sample, is_gallery):
         raise InputError(
             f"This model takes images, and nothing shows that these rows are its codes. If they are, save them in a "
             f".npz file with model_id={matcher.encoders.model_id!r} beside features."

@@ -22,10 +22,9 @@ from cmae_reid.data.samples import (
 )
 from cmae_reid.devices import resolve_device
 from cmae_reid.errors import InputError
-from cmae_reid.estimator.any_encoders import AnyEncoders, load_encoders
-from cmae_reid.estimator.encoders import PlainEncoders, attach_model_id, check_raw_features_allowed
+from cmae_reid.estimator.encoders import Encoders, PlainEncoders, attach_model_id, check_raw_features_allowed
 from cmae_reid.estimator.hubness import remix_codes
-from cmae_reid.estimator.site_encoders import SiteEncoders
+from cmae_reid.estimator.loading import load_encoders
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.linking.transit_times import TransitTimes
 from cmae_reid.model.true_matches import TrueMatches
@@ -59,10 +58,12 @@ def _encode_batch(matcher: Matcher, domain: Domain, images: list[np.ndarray], ca
     return matcher.encode_batch(images, domain, camids)
 
 
-def extract_probe_features(extractor: Extractor, bridge: Bridge | None, images: Sequence[np.ndarray]) -> np.ndarray:
+def extract_probe_features(
+    extractor: Extractor, bridge: Bridge | None, images: Sequence[np.ndarray], cameras: np.ndarray | None = None
+) -> np.ndarray:
     """Return (images, width). A probe that was upscaled before it was saved gets the adapters of its native size."""
     enlargement = bridge.enlargement if bridge else 1.0
-    return extractor(images, [count_pixels(image) / enlargement for image in images])
+    return extractor(images, [count_pixels(image) / enlargement for image in images], cameras)
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Matcher:
         training_filter: A Bloom filter of a site model's training samples. None in a model from before format 5.
     """
 
-    encoders: AnyEncoders
+    encoders: Encoders
     extractor: Extractor | None = None
     bridge: Bridge | None = None
     true_matches: list[TrueMatches] = field(default_factory=list)
@@ -107,12 +108,12 @@ class Matcher:
     @property
     def is_site_model(self) -> bool:
         """Whether it has an encoder for each camera, and not for each of two domains."""
-        return isinstance(self.encoders, SiteEncoders)
+        return bool(self.encoders.cameras)
 
     @property
     def encodes_entries_as_probes(self) -> bool:
         """Whether an image's gallery code equals its probe code, except for the hub penalty."""
-        return isinstance(self.encoders, SiteEncoders | PlainEncoders)
+        return self.encoders.is_symmetric
 
     @property
     def model(self) -> CMAE:
@@ -215,20 +216,23 @@ class Matcher:
         self, images: Sequence[np.ndarray], domain: Domain, camids: Sequence[object] | None = None
     ) -> np.ndarray:
         """Return (n, dim) codes of a few decoded images, computed in the calling thread."""
+        camids = [None] * len(images) if camids is None else camids
+        if domain == "either" and not self.encoders.is_symmetric:
+            return self._encode_by_size(images)
+        features, bridge_features = self.describe(images, domain == "gallery", self.encoders.find_cameras(camids))
+        return self.encode_rows(features, domain, bridge_features, camids)
+
+    def _encode_by_size(self, images: Sequence[np.ndarray]) -> np.ndarray:
+        """Return gallery codes for sharp images and probe codes for the others, at unit length with no hub penalty."""
         assert self.extractor
-        if isinstance(self.encoders, SiteEncoders):
-            camids = [None] * len(images) if camids is None else camids
-            features = self.extractor(images, cameras=self.encoders.find_cameras(camids))
-            return self.encode_rows(features, domain, camids=camids)
-        if domain != "either":
-            features, bridge_features = self.describe(images, domain == "gallery")
-            return self.encode_rows(features, domain, bridge_features)
         features = self.extractor(images)
         is_sharp = np.array([count_pixels(image) > self._max_probe_area for image in images], bool)
         codes = np.where(
             is_sharp[:, None], self.encoders.encode_gallery(features), self.encoders.encode_probe(features)
         )
-        return self._remove_hub_penalties(codes)
+        codes = np.array(codes, np.float32)
+        codes[:, list(self.encoders.hub_columns)] = 0
+        return l2_normalise(codes)
 
     @property
     def _max_probe_area(self) -> float:
@@ -238,35 +242,31 @@ class Matcher:
             return sets[-1].limit
         return tuning.SIZE_MARGIN * max(self.bridge.areas) if self.bridge and self.bridge.areas else np.inf
 
-    def _remove_hub_penalties(self, codes: np.ndarray) -> np.ndarray:
-        codes = np.array(codes, np.float32)
-        codes[:, self.encoders.hub_columns] = 0
-        return l2_normalise(codes)
-
-    def describe(self, images: Sequence[np.ndarray], gallery: bool) -> tuple[np.ndarray, np.ndarray | None]:
-        """Return (n, width) features of a few decoded images, and those of their bridge if the encoders blend."""
+    def describe(
+        self, images: Sequence[np.ndarray], gallery: bool, cameras: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Return (n, width) features of decoded `images`, and those of their bridge if the encoders use it."""
         assert self.extractor
         if not gallery:
-            return extract_probe_features(self.extractor, self.bridge, images), None
+            return extract_probe_features(self.extractor, self.bridge, images, cameras), None
+        features = self.extractor(images, cameras=cameras)
         if self.bridge and self.encoders.uses_bridge:
-            return self.extractor(images), self.extractor([self.bridge.apply_median(image) for image in images])
-        return self.extractor(images), None
+            return features, self.extractor([self.bridge.apply_median(image) for image in images])
+        return features, None
 
     def encode_rows(
         self, rows: Any, domain: Domain, bridge: np.ndarray | None = None, camids: Sequence[object] | None = None
     ) -> np.ndarray:
         """Return (n, dim) codes of (n, width) features."""
-        cameras: dict[str, Any] = {}
-        if isinstance(self.encoders, SiteEncoders):
-            cameras["cameras"] = self.encoders.find_cameras([None] * len(rows) if camids is None else camids)
+        cameras = self.encoders.find_cameras([None] * len(rows) if camids is None else camids)
         if domain == "gallery":
-            return self.encoders.encode_gallery(rows, bridge, **cameras)
-        codes = self.encoders.encode_probe(rows, **cameras)
+            return self.encoders.encode_gallery(rows, bridge, cameras)
+        codes = self.encoders.encode_probe(rows, cameras)
         return codes if domain == "probe" else l2_normalise(np.asarray(codes))
 
     def compute_transit_bonuses(self, probes: Sequence[Sample], entries: Sequence[Sample]) -> np.ndarray:
         """Return (probes, entries): what the transit times take off each squared distance."""
-        if self.transit_times is None or not isinstance(self.encoders, SiteEncoders):
+        if self.transit_times is None:
             raise InputError(
                 "--transit-times needs a model from `fit --site` whose tracks had times that showed routes. This one "
                 "has none."
@@ -339,7 +339,7 @@ class Matcher:
             return cls(encoders, record=record)
         with file.read_part("matcher") as part:
             state, transit_times = upgrade_matcher(part), None
-            if state["transit_times"] and isinstance(encoders, SiteEncoders):
+            if state["transit_times"]:
                 transit_times = TransitTimes.from_state(state["transit_times"], encoders.cameras)
             return cls(
                 encoders,

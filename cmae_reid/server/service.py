@@ -13,7 +13,6 @@ from cmae_reid.data.images import MIN_SCENE_WIDTH, decode_crop, read_image_area
 from cmae_reid.data.labels import normalise_camera_name
 from cmae_reid.data.samples import Sample
 from cmae_reid.errors import ImageError, InputError
-from cmae_reid.estimator.site_encoders import SiteEncoders
 from cmae_reid.gallery.enrolment import enrol_entry
 from cmae_reid.gallery.gallery import Gallery
 from cmae_reid.gallery.kept_images import find_image_path
@@ -79,7 +78,7 @@ class GalleryService:
         gallery.delete_erased_images()
         # So that the first client does not wait for code to be compiled, or for the index to be read.
         noise = np.random.default_rng(0).integers(256, size=(64, 24, 3), dtype=np.uint8)
-        cameras = self._matcher.encoders.cameras[:1] if isinstance(self._matcher.encoders, SiteEncoders) else None
+        cameras = self._matcher.encoders.cameras[:1] or None
         gallery.search(self._matcher.encode_batch([noise], "probe", cameras))
 
     @property
@@ -106,10 +105,7 @@ class GalleryService:
             for (name, _), (_, width) in zip(uploads, sizes, strict=True)
             if width >= MIN_SCENE_WIDTH
         ]
-        if (
-            isinstance(matcher.encoders, SiteEncoders)
-            and normalise_camera_name(camid or "") not in matcher.encoders.cameras
-        ):
+        if matcher.is_site_model and normalise_camera_name(camid or "") not in matcher.encoders.cameras:
             warnings.append("The probe's camera is not one of the model's, so it got the shared encoder.")
         return codes, [height * width for height, width in sizes], warnings
 

@@ -19,7 +19,7 @@ from cmae_reid import CMAE, Matcher
 from cmae_reid.extension import (
     IMAGENET_STD,
     AdapterSet,
-    Encoders,
+    CoupledEncoders,
     InputError,
     Normaliser,
     check_raw_features_allowed,
@@ -128,7 +128,7 @@ class _Encoder(torch.nn.Module):
         super().__init__()
         matcher = _get_matcher(model)
         self.features = AdaptedBackbone(backbone, matcher)
-        if not isinstance(matcher.encoders, Encoders):
+        if not isinstance(matcher.encoders, CoupledEncoders):
             raise InputError("This model takes more than a backbone's embedding. Encode images with Matcher.")
         self.encoders = matcher.encoders
         self.postprocessing = self.encoders.postprocessing

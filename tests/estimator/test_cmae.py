@@ -161,7 +161,7 @@ def test_cmae_gains_from_tracks_without_labels(draw_rows):
 def test_cmae_quantises_large_model_without_loss(draw_rows, tmp_path, monkeypatch):
     rows, new = draw_rows(60, 3000), draw_rows(80, 3000, first=100)
     exact = CMAE().fit(*rows)
-    monkeypatch.setattr("cmae_reid.estimator.encoders.MIN_QUANTISED_WEIGHTS", 1000)
+    monkeypatch.setattr("cmae_reid.estimator.quantisation.MIN_QUANTISED_WEIGHTS", 1000)
     model = CMAE(**exact.params_).fit(*rows)
     for name, item in (("exact", exact), ("bytes", model)):
         item.save(tmp_path / name)

@@ -10,9 +10,9 @@ from cmae_reid import tuning
 from cmae_reid.arrays import sample_indices
 from cmae_reid.data.samples import Source, map_images
 from cmae_reid.estimator import selection
-from cmae_reid.estimator.any_encoders import AnyEncoders
 from cmae_reid.estimator.base import CoupledEstimator
 from cmae_reid.estimator.cross_validation import is_labelled, sample_identities
+from cmae_reid.estimator.encoders import Encoders
 from cmae_reid.estimator.hubness import mix_cohort
 from cmae_reid.estimator.linalg import LazyRows, Rows
 from cmae_reid.estimator.training_set import TrainingSet
@@ -151,7 +151,7 @@ def _get_plain_features(features: TrainingFeatures) -> tuple[Rows, Rows]:
     return extract_lazily(features.gallery), extract_lazily(features.probes)
 
 
-def _create_recall_probes(training: TrainingSet, encoders: AnyEncoders) -> np.ndarray:
+def _create_recall_probes(training: TrainingSet, encoders: Encoders) -> np.ndarray:
     """Return (n, dim) mixtures of probe codes, or of bridge codes if there are few probes. They identify nobody."""
     features, labels = training.probe, training.probe_labels
     if len(features) < min(RECALL_PROBE_COUNT, len(training.gallery)):

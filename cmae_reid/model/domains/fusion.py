@@ -12,10 +12,9 @@ from cmae_reid import tuning
 from cmae_reid.arrays import sample_indices
 from cmae_reid.errors import InputError
 from cmae_reid.estimator import selection
-from cmae_reid.estimator.any_encoders import AnyEncoders
 from cmae_reid.estimator.base import CoupledEstimator
 from cmae_reid.estimator.cross_validation import FoldEmbeddings
-from cmae_reid.estimator.encoders import FusedEncoders, FusedPart, concatenate_codes
+from cmae_reid.estimator.encoders import Encoders, FusedEncoders, FusedPart, concatenate_codes
 from cmae_reid.estimator.training_set import RowIndices, TrainingSet
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.model.domains.features import TrainingFeatures
@@ -34,7 +33,7 @@ class EncoderFit:
         uses_labels: Whether any part was fitted on matching pairs of a gallery row and a probe.
     """
 
-    encoders: AnyEncoders
+    encoders: Encoders
     record: dict[str, Any]
     held_out: list[FoldEmbeddings]
     uses_labels: bool
@@ -87,7 +86,7 @@ def fit_encoders(
     return EncoderFit(_fuse_encoders(training, fits, weight), record, _fuse_folds(fits, weight), uses_labels)
 
 
-def encode_training_set(encoders: AnyEncoders, training: TrainingSet) -> tuple[np.ndarray, np.ndarray]:
+def encode_training_set(encoders: Encoders, training: TrainingSet) -> tuple[np.ndarray, np.ndarray]:
     """Return the (m, dim) codes of the probes, or of the bridge if there are none, and the (n, dim) gallery codes."""
     gallery, bridge = training.gallery[:], training.bridges[0][:]
     probes = training.probe[:] if len(training.probe) else bridge
