@@ -13,7 +13,9 @@ from gdown.exceptions import FileURLRetrievalError
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from cmae_reid.extension import InputError, Preprocessing, resolve_file, unwrap_module
+from cmae_reid.backbones.torch_backend import unwrap_module
+from cmae_reid.extension import InputError, Preprocessing
+from cmae_reid.paths import resolve_file
 from cmae_reid_torchreid.safe_loading import load_checkpoint, redirect_torch_load
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 from cmae_reid import CMAEError, evaluate
-from cmae_reid.extension import InputError, check_writable
+from cmae_reid.extension import InputError
+from cmae_reid.serialization.atomic_write import check_writable
 from cmae_reid_torchreid.datasets import find_unlabelled_source
 from cmae_reid_torchreid.loaders import check_images, repair_dataset
 

@@ -9,7 +9,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from cmae_reid.extension import InputError, Parameters, Section, read_settings, resolve_file, validate_settings
+from cmae_reid.config_files import Section, read_settings
+from cmae_reid.errors import validate_settings
+from cmae_reid.estimator.hyperparameters import Parameters
+from cmae_reid.extension import InputError
+from cmae_reid.paths import resolve_file
 
 TRANSFORMS = ("random_flip", "random_crop", "random_patch", "color_jitter", "random_erase")
 

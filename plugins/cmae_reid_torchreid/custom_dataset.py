@@ -5,7 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from cmae_reid.extension import InputError, Sample, read_manifest, read_source, split_in_half
+from cmae_reid.data.manifest import read_manifest
+from cmae_reid.data.sources import read_source
+from cmae_reid.datasets.trials import split_in_half
+from cmae_reid.extension import InputError, Sample
 from cmae_reid_torchreid.loaders import Row
 
 SPLIT_DIRECTORIES = {

@@ -10,23 +10,13 @@ from typing import Any
 import numpy as np
 import torchreid
 
-from cmae_reid.extension import (
-    MLR,
-    FaceAligner,
-    InputError,
-    Sample,
-    StrPath,
-    Trial,
-    create_single_shot_samples,
-    draw_degradations,
-    draw_probe_degradations,
-    list_viper_files,
-    load_caviar,
-    load_ub_kinface,
-    read_image,
-    split_by_identity,
-    validate_scales,
-)
+from cmae_reid.data.degrade import MLR, draw_degradations, draw_probe_degradations, validate_scales
+from cmae_reid.data.images import read_image
+from cmae_reid.datasets.faces import FaceAligner
+from cmae_reid.datasets.public import list_viper_files, load_caviar, load_ub_kinface
+from cmae_reid.datasets.trials import Trial, create_single_shot_samples, split_by_identity
+from cmae_reid.extension import InputError, Sample
+from cmae_reid.serialization.atomic_write import StrPath
 from cmae_reid_torchreid.custom_dataset import DISTRACTOR_PID, read_custom_rows
 from cmae_reid_torchreid.loaders import (
     FileImageDataset,

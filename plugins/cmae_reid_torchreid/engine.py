@@ -12,7 +12,9 @@ import torchreid
 from torch.utils.tensorboard import SummaryWriter
 
 from cmae_reid import CMAEError
-from cmae_reid.extension import InputError, Scores, l2_normalise
+from cmae_reid.arrays import l2_normalise
+from cmae_reid.extension import InputError
+from cmae_reid.metrics import Scores
 from cmae_reid_torchreid.checkpoints import record_preprocessing
 from cmae_reid_torchreid.checks import check_metric, check_testing, check_training, format_cause, get_target_name
 from cmae_reid_torchreid.feature_extraction import ExtractorCache, get_stock_preprocessing

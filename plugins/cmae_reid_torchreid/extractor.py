@@ -14,15 +14,10 @@ import torch
 import torchreid
 from pydantic import NonNegativeInt, PositiveInt
 
-from cmae_reid.extension import (
-    DEFAULT_INPUT_SIZE,
-    DeepDescriptor,
-    InputError,
-    Preprocessing,
-    get_first_line,
-    pool_grid,
-    unwrap_module,
-)
+from cmae_reid.backbones.network import DEFAULT_INPUT_SIZE, get_first_line, pool_grid
+from cmae_reid.backbones.torch_backend import unwrap_module
+from cmae_reid.extension import InputError, Preprocessing
+from cmae_reid.features.deep import DeepDescriptor
 from cmae_reid_torchreid.checkpoints import (
     PREPROCESSING_KEY,
     build_model,

@@ -12,7 +12,9 @@ import torchreid
 from PIL import Image
 from torchvision import transforms
 
-from cmae_reid.extension import Backbone, Descriptor, Extractor, FeatureCache, InputError, Preprocessing, unwrap_module
+from cmae_reid.backbones.torch_backend import unwrap_module
+from cmae_reid.extension import Backbone, Descriptor, Extractor, InputError, Preprocessing
+from cmae_reid.features.cache import FeatureCache
 from cmae_reid_torchreid.extractor import create_checkpoint
 from cmae_reid_torchreid.loaders import reads_plain_files
 

@@ -7,26 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from cmae_reid import CMAE, Matcher
-from cmae_reid.extension import (
-    Extractor,
-    FitOptions,
-    InputError,
-    Parameters,
-    Sample,
-    Source,
-    build_bridge,
-    fit_adapters,
-    fit_matchers,
-    fit_site,
-    get_fixed_parameters,
-    map_images,
-    mask_sample,
-    select_training_images,
-    suppress_info_logs,
-    tuning,
-    validate_matrix,
-)
+from cmae_reid import CMAE, Matcher, tuning
+from cmae_reid.arrays import validate_matrix
+from cmae_reid.data.samples import map_images
+from cmae_reid.datasets.trials import mask_sample
+from cmae_reid.estimator.hyperparameters import Parameters
+from cmae_reid.estimator.selection import get_fixed_parameters
+from cmae_reid.extension import Extractor, InputError, Sample, Source
+from cmae_reid.model.adaptation import build_bridge, fit_adapters
+from cmae_reid.model.domains.features import select_training_images
+from cmae_reid.model.domains.fit import fit_matchers
+from cmae_reid.model.fit_options import FitOptions, suppress_info_logs
+from cmae_reid.model.site.fit import fit_site
 from cmae_reid_torchreid.feature_extraction import EngineDescriptor, ExtractorCache
 from cmae_reid_torchreid.loaders import create_sample
 from cmae_reid_torchreid.ranking import SplitFeatures

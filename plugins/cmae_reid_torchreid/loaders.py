@@ -19,17 +19,13 @@ import numpy as np
 import torchreid
 from PIL import Image
 
-from cmae_reid.extension import (
-    Degradation,
-    ImageError,
-    InputError,
-    Sample,
-    get_cache_directory,
-    map_batches,
-    read_image,
-    read_image_area,
-    write_file,
-)
+from cmae_reid.data.degrade import Degradation
+from cmae_reid.data.images import read_image, read_image_area
+from cmae_reid.errors import ImageError
+from cmae_reid.extension import InputError, Sample
+from cmae_reid.parallel import map_batches
+from cmae_reid.paths import get_cache_directory
+from cmae_reid.serialization.atomic_write import write_file
 
 Row = tuple[Any, ...]
 """(path, pid, camid, dsetid)"""

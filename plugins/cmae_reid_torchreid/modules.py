@@ -16,17 +16,11 @@ from PIL import Image
 from torch.nn import functional
 
 from cmae_reid import CMAE, Matcher
-from cmae_reid.extension import (
-    IMAGENET_STD,
-    AdapterSet,
-    CoupledEncoders,
-    InputError,
-    Normaliser,
-    check_raw_features_allowed,
-    hook_outputs,
-    select_adapter_set,
-    unwrap_module,
-)
+from cmae_reid.backbones.adapter import AdapterSet, select_adapter_set
+from cmae_reid.backbones.network import IMAGENET_STD
+from cmae_reid.backbones.torch_backend import hook_outputs, unwrap_module
+from cmae_reid.estimator.encoders import CoupledEncoders, Normaliser, check_raw_features_allowed
+from cmae_reid.extension import InputError
 
 Areas = Sequence[float] | torch.Tensor | None
 GREEN = 1

@@ -11,15 +11,10 @@ import torchreid
 from PIL import Image, ImageOps
 
 from cmae_reid import evaluate
-from cmae_reid.extension import (
-    Scores,
-    evaluate_distances,
-    iterate_chunks,
-    read_image,
-    summarise_metrics,
-    translate_write_errors,
-    write_file,
-)
+from cmae_reid.arrays import iterate_chunks
+from cmae_reid.data.images import read_image
+from cmae_reid.metrics import Scores, evaluate_distances, summarise_metrics
+from cmae_reid.serialization.atomic_write import translate_write_errors, write_file
 from cmae_reid_torchreid.loaders import get_original_path
 from cmae_reid_torchreid.reranking import BLOCK, MIN_BLOCK_ROWS, Reranking, compute_squared_distances
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from cmae_reid.extension import iterate_chunks
+from cmae_reid.arrays import iterate_chunks
 
 # The paper's k1, k2 and lambda, which torchreid's engine does not expose.
 NEIGHBOURS, AVERAGED, ORIGINAL_SHARE = 20, 6, 0.3

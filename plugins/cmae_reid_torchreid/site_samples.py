@@ -5,7 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cmae_reid.extension import Sample, Source, mask_sample, parse_file_name
+from cmae_reid.data.directory_layout import parse_file_name
+from cmae_reid.datasets.trials import mask_sample
+from cmae_reid.extension import Sample, Source
 from cmae_reid_torchreid.custom_dataset import DISTRACTOR_PID
 from cmae_reid_torchreid.loaders import Row, create_sample, get_original_path
 from cmae_reid_torchreid.training_samples import exclude_test_identities

@@ -4,7 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from cmae_reid import Matcher
-from cmae_reid.extension import InputError, Parameters, Scores, validate_scales, validate_settings
+from cmae_reid.data.degrade import validate_scales
+from cmae_reid.errors import validate_settings
+from cmae_reid.estimator.hyperparameters import Parameters
+from cmae_reid.extension import InputError
+from cmae_reid.metrics import Scores
 from cmae_reid_torchreid.engine import StageMixin
 from cmae_reid_torchreid.fitting import StageSettings
 from cmae_reid_torchreid.loaders import repair_loader

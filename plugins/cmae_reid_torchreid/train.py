@@ -12,7 +12,10 @@ import torch
 import torchreid
 import yaml
 
-from cmae_reid.extension import InputError, Scores, check_output_path, check_writable, pause_heartbeat, write_file
+from cmae_reid.extension import InputError
+from cmae_reid.metrics import Scores
+from cmae_reid.progress import pause_heartbeat
+from cmae_reid.serialization.atomic_write import check_output_path, check_writable, write_file
 from cmae_reid_torchreid.checkpoints import build_model, load_weights, resume
 from cmae_reid_torchreid.checks import check_datasets, translate_torchreid_errors
 from cmae_reid_torchreid.config import TrainConfig, get_config_path, read_config

@@ -8,16 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from cmae_reid.extension import (
-    Degradation,
-    InputError,
-    Sample,
-    Source,
-    degrade_sample,
-    draw_degradations,
-    read_image_area,
-    tuning,
-)
+from cmae_reid import tuning
+from cmae_reid.data.degrade import Degradation, degrade_sample, draw_degradations
+from cmae_reid.data.images import read_image_area
+from cmae_reid.extension import InputError, Sample, Source
 from cmae_reid_torchreid.custom_dataset import DISTRACTOR_PID
 from cmae_reid_torchreid.datasets import find_query_cameras
 from cmae_reid_torchreid.loaders import Row, create_sample, get_original_path
