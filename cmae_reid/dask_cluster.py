@@ -12,7 +12,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Executor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -29,8 +29,6 @@ from cmae_reid.errors import InputError
 CONNECT_TIMEOUT_SECONDS = 10
 WORKER_TIMEOUT_SECONDS = 60  # How long to wait for a worker to reconnect when none is left.
 POLL_SECONDS = 1
-Pool = tuple[Callable[[Any], Any], int]
-"""A function that submits one batch and returns its future, and the number of workers."""
 
 _jobs: WeakKeyDictionary[io.BytesIO, Callable[[Any], Any]] = WeakKeyDictionary()  # A worker unpickles a job once.
 _unpickle_lock = threading.Lock()
@@ -100,7 +98,10 @@ class _TimedFuture:
     future: Any
     address: str
 
-    def result(self) -> Any:
+    def cancel(self) -> None:
+        """Do nothing: Dask cancels a task when its future is garbage collected."""
+
+    def result(self, _timeout: None = None) -> Any:
         last_worker_seen = time.monotonic()
         while time.monotonic() - last_worker_seen < WORKER_TIMEOUT_SECONDS:
             with _translate_errors(self.address):
@@ -111,6 +112,24 @@ class _TimedFuture:
                 if self.future.client.nthreads():
                     last_worker_seen = time.monotonic()
         raise InputError(f"Every Dask worker at {self.address} has gone. Start some, and run this again.")
+
+
+class _ClusterExecutor(Executor):
+    """Runs jobs on a cluster's workers, inside `task`. Each job is sent once, however many batches it gets."""
+
+    def __init__(self, client: Any, task: Callable[..., Any], address: str) -> None:
+        self._client, self._task, self._address = client, task, address
+        self._packed_jobs: dict[int, Any] = {}
+
+    def submit(self, job: Callable[..., Any], /, *arguments: Any, **_: Any) -> Any:
+        import cloudpickle
+
+        if id(job) not in self._packed_jobs:
+            # As a task, not scattered data, the job can be rebuilt if the workers that hold it fail.
+            with warnings.catch_warnings(action="ignore"):  # Dask would advise scattering anything this large.
+                self._packed_jobs[id(job)] = self._client.submit(io.BytesIO, cloudpickle.dumps(job), pure=False)
+        future = self._client.submit(self._task, self._packed_jobs[id(job)], cloudpickle.dumps(*arguments), pure=False)
+        return _TimedFuture(future, self._address)
 
 
 def _check_versions(client: Any, address: str) -> None:
@@ -128,10 +147,9 @@ def _check_versions(client: Any, address: str) -> None:
 
 
 @contextmanager
-def open_cluster_pool(job: Callable[..., Any], address: str) -> Iterator[Pool]:
-    """Yield a pool that runs `job` on the workers of the scheduler at `address`, after checking each worker."""
+def open_cluster_pool(address: str) -> Iterator[tuple[Executor, int]]:
+    """Yield an executor for the scheduler at `address` and its thread count, after checking each worker."""
     try:
-        import cloudpickle
         from distributed import Client
     except ImportError:
         raise InputError('--scheduler needs Dask. Install the "dask" extra: pip install ".[dask]".') from None
@@ -147,11 +165,4 @@ def open_cluster_pool(job: Callable[..., Any], address: str) -> Iterator[Pool]:
         task = _create_standalone_task(get_installation_id())
         for worker, (problem, _) in client.run(task).items():
             _check_worker(worker, problem)
-        # The model is sent once. As a task, not scattered data, it can be rebuilt if the workers that hold it fail.
-        with warnings.catch_warnings(action="ignore"):  # Dask would advise scattering anything this large.
-            packed_job = client.submit(io.BytesIO, cloudpickle.dumps(job), pure=False)
-
-        def submit_batch(batch: Any) -> _TimedFuture:
-            return _TimedFuture(client.submit(task, packed_job, cloudpickle.dumps(batch), pure=False), address)
-
-        yield submit_batch, sum(client.nthreads().values())
+        yield _ClusterExecutor(client, task, address), sum(client.nthreads().values())

@@ -3,17 +3,14 @@
 import math
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 
 from threadpoolctl import threadpool_limits
 
 from cmae_reid.arrays import enable_memory_reuse
-from cmae_reid.dask_cluster import Pool, open_cluster_pool
+from cmae_reid.dask_cluster import open_cluster_pool
 from cmae_reid.progress import track_progress
 
 BATCH_SIZE, GPU_BATCH_SIZE = 24, 256
@@ -26,15 +23,13 @@ def _is_worker_thread() -> bool:
 
 
 @contextmanager
-def _open_thread_pool(job: Callable[..., Any], maximum: int | None = None) -> Iterator[Pool]:
-    """Yield a pool of at most `maximum` threads. The jobs release the GIL, so threads scale and share one model."""
-    cores = get_cpu_count()
-    workers = max(1, min(cores, maximum or cores))
-    pool = ThreadPoolExecutor(workers, thread_name_prefix=THREAD_NAME_PREFIX)
+def _open_thread_pool(worker_count: int) -> Iterator[Executor]:
+    """Yield a pool that shares the cores with BLAS. The jobs release the GIL, so threads scale and share one model."""
+    pool = ThreadPoolExecutor(worker_count, thread_name_prefix=THREAD_NAME_PREFIX)
     enable_memory_reuse()
-    with threadpool_limits(cores // workers, "blas"):
+    with threadpool_limits(get_cpu_count() // worker_count, "blas"):
         try:
-            yield partial(pool.submit, job), workers
+            yield pool
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -47,35 +42,35 @@ def map_batches[Item, Result](
     batch_size: int = BATCH_SIZE,
 ) -> Iterator[Result]:
     """Yield `job` of each batch of `items`, in order. Pending batches are bounded, so memory stays constant."""
-    size = batch_size
+    size, worker_count = batch_size, get_cpu_count()
     if batch_size == BATCH_SIZE and scheduler is None:  # A few items are shared evenly, so that no core is idle.
-        size = max(1, min(batch_size, math.ceil(len(items) / get_cpu_count())))
+        size = max(1, min(batch_size, math.ceil(len(items) / worker_count)))
+    batches = (items[start : start + size] for start in range(0, len(items), size))
     if _is_worker_thread() or (scheduler is None and len(items) <= size):
-        yield from (job(items[start : start + size]) for start in range(0, len(items), size))
+        yield from map(job, batches)
         return
-    pool = _open_thread_pool(job) if scheduler is None else open_cluster_pool(job, scheduler)
-    with pool as (submit, workers), track_progress(description, len(items)) as advance:
-        pending: deque[Any] = deque()
-        for start in range(0, len(items), size):
-            pending.append(submit(items[start : start + size]))
-            while pending and (len(pending) > 2 * workers or start + size >= len(items)):
-                yield pending.popleft().result()
-                advance(size)
+    with ExitStack() as stack:
+        if scheduler is None:
+            pool = stack.enter_context(_open_thread_pool(worker_count))
+        else:
+            pool, worker_count = stack.enter_context(open_cluster_pool(scheduler))
+        advance = stack.enter_context(track_progress(description, len(items)))
+        for result in pool.map(job, batches, buffersize=2 * worker_count):
+            yield result
+            advance(size)
 
 
 def map_tasks[Item, Result](
     job: Callable[[Item], Result], items: Sequence[Item], description: str, maximum: int | None = None
 ) -> Iterator[Result]:
     """Yield `job` of each item, in order, on up to `maximum` threads. Small eigenproblems need one core each."""
-    if _is_worker_thread() or len(items) == 1:
+    if _is_worker_thread() or len(items) <= 1:
         yield from map(job, items)
         return
-    with (
-        _open_thread_pool(job, min(maximum or len(items), len(items))) as (submit, _),
-        track_progress(description, len(items)) as advance,
-    ):
-        for task in [submit(item) for item in items]:
-            yield task.result()
+    worker_count = min(get_cpu_count(), len(items), maximum or len(items))
+    with _open_thread_pool(worker_count) as pool, track_progress(description, len(items)) as advance:
+        for result in pool.map(job, items):
+            yield result
             advance(1)
 
 

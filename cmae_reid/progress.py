@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING
@@ -13,38 +13,41 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 HEARTBEAT_SECONDS = 2
-ERASE_LINE = "\r\x1b[K"
 
 
 class Heartbeat:
-    """Shows the elapsed time on the current line of standard error, through the steps that have no bar."""
+    """Shows the elapsed time on standard error, after HEARTBEAT_SECONDS without a pause. It starts paused."""
 
     def __init__(self) -> None:
-        self._lock, self._stopped = threading.Lock(), threading.Event()
-        self._pause_count, self._is_shown, self._start_time = 0, False, time.monotonic()
-        if sys.stderr.isatty():
-            threading.Thread(target=self._draw_until_stopped, daemon=True).start()
+        self._lock, self._display = threading.Lock(), ExitStack()
+        self._pause_count, self._start_time = 1, time.monotonic()
 
-    def _draw_until_stopped(self) -> None:
-        while not self._stopped.wait(HEARTBEAT_SECONDS):
-            with self._lock:
-                if not (self._pause_count or self._stopped.is_set()):
-                    sys.stderr.write(f"{ERASE_LINE}Working, {time.monotonic() - self._start_time:.0f} s\r")
-                    sys.stderr.flush()
-                    self._is_shown = True
+    def _show_elapsed_time(self) -> None:
+        from rich.live import Live  # On the timer's thread, so that a short command never imports it.
 
-    def change_pause_count(self, change: int) -> None:
-        """Erase the line. It stays blank while the count is above 0."""
+        live = Live(
+            get_renderable=lambda: f"Working, {time.monotonic() - self._start_time:.0f} s",
+            console=_get_console(),
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._display.enter_context(live)
+
+    def resume(self) -> None:
         with self._lock:
-            self._pause_count += change
-            if self._is_shown:
-                sys.stderr.write(ERASE_LINE)
-                sys.stderr.flush()
-                self._is_shown = False
+            self._pause_count -= 1
+            if not self._pause_count:
+                self._timer = threading.Timer(HEARTBEAT_SECONDS, self._show_elapsed_time)
+                self._timer.start()
 
-    def stop(self) -> None:
-        self._stopped.set()
-        self.change_pause_count(1)
+    def pause(self) -> None:
+        with self._lock:
+            self._pause_count += 1
+            self._timer.cancel()
+            if self._timer.is_alive():
+                self._timer.join()
+            self._display.close()
 
 
 _HEARTBEAT: ContextVar[Heartbeat | None] = ContextVar("heartbeat", default=None)
@@ -53,26 +56,23 @@ _HEARTBEAT: ContextVar[Heartbeat | None] = ContextVar("heartbeat", default=None)
 @contextmanager
 def enable_progress() -> Iterator[None]:
     """Draw bars, and the elapsed time between them, on standard error if it is a terminal."""
-    heartbeat = Heartbeat()
-    token = _HEARTBEAT.set(heartbeat)
-    try:
+    with ExitStack() as stack:
+        if sys.stderr.isatty():
+            heartbeat = Heartbeat()
+            stack.enter_context(_HEARTBEAT.set(heartbeat))
+            heartbeat.resume()
+            stack.callback(heartbeat.pause)
         yield
-    finally:
-        _HEARTBEAT.reset(token)
-        heartbeat.stop()
 
 
 @contextmanager
 def pause_heartbeat() -> Iterator[None]:
     """Hide the elapsed time while the block writes to the terminal, or waits for clients."""
-    heartbeat = _HEARTBEAT.get()
-    if heartbeat:
-        heartbeat.change_pause_count(1)
-    try:
+    with ExitStack() as stack:
+        if heartbeat := _HEARTBEAT.get():
+            heartbeat.pause()
+            stack.callback(heartbeat.resume)
         yield
-    finally:
-        if heartbeat:
-            heartbeat.change_pause_count(-1)
 
 
 @cache

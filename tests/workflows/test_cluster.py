@@ -98,23 +98,23 @@ def test_cluster_failure_is_named_without_hanging(start, address, no_package, tm
     monkeypatch.setattr("cmae_reid.dask_cluster.WORKER_TIMEOUT_SECONDS", 1)
     good = start(*WORKER)
     wait_for_workers(address, 1)
-    with open_cluster_pool(sum, address) as (submit, _):
-        assert submit([1, 2]).result() == 3
+    with open_cluster_pool(address) as (pool, _):
+        assert pool.submit(sum, [1, 2]).result() == 3
         good.kill()
         good.wait()
         with pytest.raises(CMAEError, match=r"Every Dask worker .* has gone"):
-            submit([1, 2]).result()
+            pool.submit(sum, [1, 2]).result()
         late = start(*WORKER, first=no_package)
         wait_for_workers(address, 1)
         with pytest.raises(CMAEError, match="lacks cmae_reid"):
-            submit([1, 2]).result()
-    with pytest.raises(CMAEError, match="lacks cmae_reid"), open_cluster_pool(sum, address):
+            pool.submit(sum, [1, 2]).result()
+    with pytest.raises(CMAEError, match="lacks cmae_reid"), open_cluster_pool(address):
         pass
     late.kill()
     late.wait()
     start(*WORKER, first=other.parent)
     wait_for_workers(address, 1)
-    with pytest.raises(CMAEError, match=r"has cmae_reid .*, but this machine has"), open_cluster_pool(sum, address):
+    with pytest.raises(CMAEError, match=r"has cmae_reid .*, but this machine has"), open_cluster_pool(address):
         pass
 
 
