@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cmae_reid import tuning
-from cmae_reid.arrays import count_pixels, iterate_chunks, l2_normalise
+from cmae_reid.arrays import compute_sharp_area, count_pixels, find_small_images, iterate_chunks, l2_normalise
 from cmae_reid.backbones.adapter import Adapter, AdapterSet
 from cmae_reid.backbones.adapter_regression import fit_adapter, gather_positions
 from cmae_reid.backbones.backbone import Backbone
@@ -28,7 +28,7 @@ class SizeGroup:
 
 def group_by_size(areas: Sequence[float], sharp_area: float) -> list[SizeGroup]:
     """Group the areas that are well below `sharp_area`, in ascending order. Groups under MIN_SIZE_SHARE are dropped."""
-    small = np.sort([area for area in areas if area * tuning.SMALL_AREA_RATIO <= sharp_area]).astype(float)
+    small = np.sort(np.asarray(areas)[find_small_images(areas, sharp_area)]).astype(float)
     if not len(small):
         return []
     floor = np.quantile(small, tuning.MIN_SIZE_SHARE)
@@ -155,11 +155,8 @@ def adapt(
     """
     network, plain, rng = backbone.network, backbone.plain(), np.random.default_rng(seed)
     own_areas = np.array([count_pixels(image) for image in sharp])
-    # Images are resized to `backbone.size`, so that caps `sharp_area`.
-    sharp_area = min(np.quantile(own_areas, tuning.SHARP_QUANTILE), math.prod(backbone.size)) if len(sharp) else 0
-    images = [
-        sharp[index] for index in rng.permutation(np.flatnonzero(own_areas * tuning.SMALL_AREA_RATIO > sharp_area))
-    ]
+    sharp_area = compute_sharp_area(own_areas, backbone.size)
+    images = [sharp[index] for index in rng.permutation(np.flatnonzero(~find_small_images(own_areas, sharp_area)))]
     size_groups = group_by_size(areas, sharp_area)
     points, cause = select_insertion_points(backbone.insertion_points), None
     if not points:

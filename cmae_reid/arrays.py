@@ -1,7 +1,8 @@
 """Checking the arrays and labels that users pass in, and the type of the codes that they get back."""
 
+import math
 import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import permutations
 from typing import Any
 
@@ -144,6 +145,16 @@ def enable_memory_reuse() -> None:
 def count_pixels(image: np.ndarray) -> int:
     """The area of a (height, width, 3) image."""
     return image.shape[0] * image.shape[1]
+
+
+def compute_sharp_area(areas: np.ndarray, input_size: Sequence[int]) -> float:
+    """Return the pixel count of a sharp image among `areas`. Images are resized to `input_size`, which caps it."""
+    return float(min(np.quantile(areas, tuning.SHARP_QUANTILE), math.prod(input_size))) if len(areas) else 0.0
+
+
+def find_small_images(areas: Sequence[float] | np.ndarray, sharp_area: float) -> np.ndarray:
+    """Return a mask of the `areas` that are far enough below `sharp_area` to gain from adapters."""
+    return np.asarray(areas) * tuning.SMALL_AREA_RATIO <= sharp_area
 
 
 def compute_bin_centres(parts: int) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cmae_reid import tuning
+from cmae_reid.arrays import compute_sharp_area, find_small_images
 from cmae_reid.data.degrade import Degradation, degrade_sample, draw_degradations
 from cmae_reid.data.images import read_image_area
 from cmae_reid.extension import InputError, Sample, Source
@@ -93,11 +94,8 @@ def select_training_samples(
         raise InputError(
             "Every training image is from the queries' cameras, so the stage has no gallery to learn from."
         )
-    # Resolution beyond the network's input size is discarded by the transform.
-    sharp_area = min(
-        np.quantile(_read_areas(sample.key for sample in gallery), tuning.SHARP_QUANTILE), math.prod(input_size)
-    )
-    is_small = _read_areas(sample.key for sample in probes) * tuning.SMALL_AREA_RATIO <= sharp_area
+    sharp_area = compute_sharp_area(_read_areas(sample.key for sample in gallery), input_size)
+    is_small = find_small_images(_read_areas(sample.key for sample in probes), sharp_area)
 
     if scales is None and _has_enough_small(is_small):
         if not far:
@@ -105,10 +103,8 @@ def select_training_samples(
             probes = [sample for sample, small in zip(probes, is_small, strict=True) if small]
         return TrainingSamples(Source(gallery), Source(probes))
     if scales is None:
-        queries_are_small = (
-            _read_areas(row[0] for row in _sample_rows(INSPECTED_IMAGE_COUNT, target.query)) * tuning.SMALL_AREA_RATIO
-            <= sharp_area
-        )
+        query_areas = _read_areas(row[0] for row in _sample_rows(INSPECTED_IMAGE_COUNT, target.query))
+        queries_are_small = find_small_images(query_areas, sharp_area)
         return TrainingSamples(
             Source(gallery), Source(probes), (1.0,), only_queries_are_small=_has_enough_small(queries_are_small)
         )

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from cmae_reid import tuning
-from cmae_reid.arrays import sample_indices
+from cmae_reid.arrays import compute_sharp_area, find_small_images, sample_indices
 from cmae_reid.data.feedback import Feedback
 from cmae_reid.data.samples import CameraFunction, Source, group_by_track, map_images, measure_areas
 from cmae_reid.data.track_parts import cut_tracks, find_marked_cuts
@@ -134,8 +134,8 @@ def _adapt_backbone(
         return extractor
     from cmae_reid.model.site.camera_statistics import fit_camera_adapters  # It imports OpenVINO.
 
-    sharp_area = min(np.quantile(areas, tuning.SHARP_QUANTILE), np.prod(extractor.backbone.size))
-    is_small = areas * tuning.SMALL_AREA_RATIO <= sharp_area
+    sharp_area = compute_sharp_area(areas, extractor.backbone.size)
+    is_small = find_small_images(areas, sharp_area)
     if is_small.mean() >= tuning.MIN_SIZE_SHARE:
         sharp, small = site.subset(np.flatnonzero(~is_small)), site.subset(np.flatnonzero(is_small))
         images = TrainingImages(sharp, small, areas[~is_small], areas[is_small])
