@@ -30,7 +30,8 @@ MAX_PARTNER_SIMILARITY = 0.4  # Codes with a higher cosine may be one unlabelled
 
 # Cross-validation.
 PEOPLE_PER_FOLD = 4  # A smaller held-out gallery cannot tell candidates apart.
-MIN_PEOPLE = 3 * PEOPLE_PER_FOLD  # Labels across cameras are used from this many people on.
+MIN_PAIRED_IDENTITIES = 3 * PEOPLE_PER_FOLD  # Labels are used if at least this many identities are in both domains.
+MIN_HOLD_OUT_GROUPS = 3 * PEOPLE_PER_FOLD  # Identities, tracks or unlabelled images in each domain, for three folds.
 SELECTION_ROWS = 4000  # In each domain. Larger sets are sampled, so that choosing costs the same at any size.
 SELECTION_PEOPLE = 100  # A sample leaves room for at least so many, however many images each has.
 FOLD_DIRECTIONS, FOLD_BAND_DIRECTIONS = 512, 192  # Candidates rank alike in a larger basis, which costs far more.
@@ -81,6 +82,7 @@ FITTED_SPREAD = 0.5  # Of the descriptors, among the people in the fit, as a sha
 MATCH_GAP = 0.95  # Impostors alone give about 0.75, and a fifth of the probes with a match about 0.9.
 MATCH_GAP_NOISE = 1.5  # Over the root of the number of people: two standard errors of that ratio.
 CLUSTER_GAP, CLUSTER_STEP = 1.05, 1.4  # Several clusterings are tried, each this much coarser, so their bar is higher.
+MIN_CLUSTER_COUNT = MIN_PAIRED_IDENTITIES  # Each cluster gives at most one pseudo-label.
 AMBIGUOUS_SHARE = 0.2  # Of the probes, left out of the clusters. Leaving out half gives purer matches, but too few.
 PSEUDO_LABEL_BLEND = 0.15  # For the descriptors.
 
@@ -89,6 +91,7 @@ NAMED_HUB_RANKS = 1, 3  # A probe's hub level is its mean similarity to this sli
 UNNAMED_HUB_RANKS, UNNAMED_HUB_SHARES = (4, 12), (0.004, 0.012)  # The same for unnamed tracks: the larger of the two.
 PROBE_HUB_WEIGHT, HALF_HUB_WEIGHT_PEOPLE = 0.65, 28  # In a small gallery that level is mostly noise.
 NAMED_RATE_SHARE, LINKED_RATE_SHARE = 0.9, 0.5  # Of the rate, aimed at. Linking hides some impostors by joining them.
+MIN_ENTRIES_TO_LINK = 12  # With fewer unnamed entries, a gallery does not run the linker.
 MIN_LINKED_SHARE, MIN_LINKED_TRACKS = (
     0.45,
     15,
@@ -101,6 +104,7 @@ MIN_CONCLUSIVE_RATE = 0.5  # "no match" requires that the true-match rate's lowe
 MIN_DRIFT_SEARCHES, DRIFT_COSINE = 20, 0.15  # Unchanged cameras stayed under half of that.
 
 # The expected true-match rate.
+MIN_TRUE_MATCH_PEOPLE = 12  # The true-match distances of fewer people are not used.
 MAX_RATE_ERROR = 0.15  # A rate is stated only if its whole interval is this close to it.
 MAX_DISTINCT_AREA = 128 * 64  # Larger crops are one size class.
 MIN_MATCHED_PEOPLE = 30  # An enrolled person's rate is the mean over this many people with the most similar entries...
@@ -190,5 +194,6 @@ SITE_HUBNESS = 0.4
 # Transit times.
 TRANSIT_BIN_SECONDS, TRANSIT_SMOOTHING_BINS = 4, 3  # Saved priors depend on the first.
 SEARCH_TRANSIT_WEIGHT = 0.1  # Of the log prior, beside a squared distance.
+MIN_PEOPLE = 12  # The minimum number of linked people from which transit times are estimated.
 MAX_TRANSIT_SHARE = 0.9  # Some matches always have a delay that no link has shown.
 MIN_TRANSIT_EVIDENCE = 5.0  # The log-likelihood ratio of the held-out links, with each person counted once.

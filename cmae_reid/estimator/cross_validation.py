@@ -41,7 +41,7 @@ class Fold:
 
 def is_labelled(training: TrainingSet) -> bool:
     """Return whether enough identities are labelled in both domains for cross-validation."""
-    return len(training.paired_identities) >= tuning.MIN_PEOPLE
+    return len(training.paired_identities) >= tuning.MIN_PAIRED_IDENTITIES
 
 
 def make_folds(training: TrainingSet, count: int, seed: int) -> list[Fold]:

@@ -137,7 +137,7 @@ def _link_unnamed_entries(
     Any repeat that is missed makes the threshold stricter.
     """
     rows = [row for row, entry in enumerate(entries) if entry.pid is None]
-    if len(rows) < tuning.MIN_PEOPLE:
+    if len(rows) < tuning.MIN_ENTRIES_TO_LINK:
         return {}
     from cmae_reid.linking.linker import TrackLinker  # It imports numba and scikit-learn, which are slow to import.
 

@@ -164,7 +164,7 @@ class MatchRateEstimator:
                     person_indices.append(index)
                     probe_codes.append(code)
                     searches.append(distances)
-        if len(set(person_indices)) < tuning.MIN_PEOPLE:
+        if len(set(person_indices)) < tuning.MIN_TRUE_MATCH_PEOPLE:
             return None
         matches = TrueMatches.from_searches(view, person_indices, searches)
         return Evidence(matches, np.array(probe_codes), frozenset(person_indices))
@@ -268,7 +268,7 @@ def _weigh_searches(people: np.ndarray, coverages: np.ndarray) -> np.ndarray:
     """Return weights for the searches with the highest `coverages`, equal for each person, or zeros if too few."""
     best_coverages = np.zeros(people.max() + 1)
     np.maximum.at(best_coverages, people, coverages)
-    if np.count_nonzero(best_coverages) < tuning.MIN_PEOPLE:
+    if np.count_nonzero(best_coverages) < tuning.MIN_TRUE_MATCH_PEOPLE:
         return np.zeros(len(people))
     ranked_coverages = -np.sort(-best_coverages[best_coverages > 0])
     is_selected = coverages >= min(ranked_coverages[: tuning.MIN_MATCHED_PEOPLE][-1], tuning.FULL_COVERAGE)

@@ -126,4 +126,8 @@ def _needs_nuisance_copies(gallery: Source, probes: Source, extractor: Extractor
     paired_people = np.unique(
         gallery_labels.pids[find_matching_pairs(gallery_labels, probe_labels).gallery_weights > 0]
     )
-    return bool(extractor.descriptors) and len(paired_people) < tuning.MIN_PEOPLE and not probe_labels.has_groups
+    return (
+        bool(extractor.descriptors)
+        and len(paired_people) < tuning.MIN_PAIRED_IDENTITIES
+        and not probe_labels.has_groups
+    )

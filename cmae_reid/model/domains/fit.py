@@ -116,7 +116,7 @@ def _labels_match_by_chance(training: TrainingSet, fit: EncoderFit) -> bool:
 def _log_missing_labels(training: TrainingSet) -> None:
     log.info(f"The model was fitted without labels{', but with tracks' if training.has_tracks else ''}.")
     if len(training.paired_identities) and not is_labelled(training):
-        log.info(f"Labels are used once {tuning.MIN_PEOPLE} identities are in both gallery and probes.")
+        log.info(f"Labels are used once {tuning.MIN_PAIRED_IDENTITIES} identities are in both gallery and probes.")
 
 
 def _find_pseudo_labels(

@@ -19,7 +19,7 @@ from cmae_reid.model.true_matches import TrueMatches, View
 def can_calibrate(training: TrainingSet) -> bool:
     """Whether each domain has enough people, tracks or unlabelled images to hold some out."""
     domains = training.gallery_labels, training.probe_labels
-    return min(len(np.unique(domain.groups)) for domain in domains) >= tuning.MIN_PEOPLE
+    return min(len(np.unique(domain.groups)) for domain in domains) >= tuning.MIN_HOLD_OUT_GROUPS
 
 
 def collect_true_matches(
@@ -46,7 +46,7 @@ def collect_true_matches(
     return [
         TrueMatches.from_searches(group[0], people[group], searches[group], is_returning=group[1])
         for group in searches
-        if len(set(people[group])) >= tuning.MIN_PEOPLE
+        if len(set(people[group])) >= tuning.MIN_TRUE_MATCH_PEOPLE
     ]
 
 

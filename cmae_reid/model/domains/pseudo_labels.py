@@ -101,6 +101,6 @@ def _iterate_clusterings(codes: np.ndarray, groups: np.ndarray) -> Iterator[np.n
     means = l2_normalise(members @ codes)
     tree = linkage(squareform(euclidean_distances(means), checks=False), "ward")
     count = len(means) / tuning.CLUSTER_STEP
-    while count >= tuning.MIN_PEOPLE:
+    while count >= tuning.MIN_CLUSTER_COUNT:
         yield fcluster(tree, int(count), "maxclust")[groups] - 1
         count /= tuning.CLUSTER_STEP
