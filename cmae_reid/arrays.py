@@ -1,4 +1,4 @@
-"""Checking the arrays and labels that users pass in, and the type of the codes that they get back."""
+"""Validation of arrays and labels, the `Codes` type, and shared array operations."""
 
 import math
 import re
@@ -11,40 +11,40 @@ import numpy as np
 from cmae_reid import tuning
 from cmae_reid.errors import InputError
 
-CACHE_CHUNK_SIZE = 1 << 19  # A chunk of so many stays in the processor's cache between steps.
+CACHE_CHUNK_SIZE = 1 << 19  # The number of values in a chunk that fits in the CPU cache.
 UNLABELLED = -1
-MAX_VALUE = 1e15  # Squares of anything larger overflow single precision.
+MAX_VALUE = 1e15  # Sums of squares of larger values can overflow float32.
 
 Labels = Iterable[Hashable]
-_MISSING = ("nan", "<NA>", "NaT", "None")  # As NumPy and pandas turn a gap into text.
+_MISSING = ("nan", "<NA>", "NaT", "None")  # The string forms of missing values in NumPy and pandas.
 _PADDED, _PREFIXED = re.compile(r"(\d+)"), re.compile(r"\D*(\d+)(?:\.0)?")
 
 
 class Codes(np.ndarray):
-    """An array of codes that remembers which model made it, so that a gallery can refuse another model's."""
+    """An array of codes with their `model_id`, so that a gallery can reject the codes of another model."""
 
     model_id: str | None
     matcher: Any
-    """The `Matcher` that made them, if one did. A gallery keeps it, to encode the probes of later searches."""
+    """The `Matcher` that computed the codes, or None. `Gallery.add` stores it, to encode later probes."""
 
     def __array_finalize__(self, source: Any) -> None:
         self.model_id = getattr(source, "model_id", None)
         self.matcher = getattr(source, "matcher", None)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        """The result of arithmetic is no longer a code."""
+        """Return the result of a ufunc as a plain array, because it no longer holds codes."""
         plain = array.view(np.ndarray)
         return plain[()] if return_scalar else plain
 
 
 def iterate_chunks(count: int, width: int, values: int = 1 << 23) -> Iterator[slice]:
-    """Slices over `count` rows of `width` values, each holding about `values` of them."""
+    """Yield slices over `count` rows of `width` values, each with about `values` values in all."""
     step = max(1, values // max(width, 1))
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
 def validate_array(values: Any, name: str) -> np.ndarray:
-    """Numbers from NumPy, torch or nested lists. NumPy arrays are not copied."""
+    """Convert a tensor or nested lists to a real-valued array. A NumPy array is not copied."""
     if hasattr(values, "detach"):
         values = values.detach().cpu().float()
     try:
@@ -57,7 +57,7 @@ def validate_array(values: Any, name: str) -> np.ndarray:
 
 
 def validate_matrix(values: Any, name: str, width: int | None = None) -> np.ndarray:
-    """A finite matrix with one row per sample."""
+    """Return `values` as a finite 2-D array, with `width` columns if that is given."""
     rows = validate_array(values, name)
     if rows.ndim != 2 or not rows.shape[1]:
         raise InputError(f"{name} must have shape (rows, values), but has shape {rows.shape}.")
@@ -71,7 +71,7 @@ def validate_matrix(values: Any, name: str, width: int | None = None) -> np.ndar
 
 
 def format_label(label: Any) -> str | None:
-    """A label as text, whatever its type: 7, 7.0, "7" and b"7" are all "7". None and NaN are no label."""
+    """Return `label` as a string: 7, 7.0, "7" and b"7" all give "7". None and NaN give None."""
     if hasattr(label, "item"):
         label = label.item()
     if isinstance(label, bytes):
@@ -82,7 +82,7 @@ def format_label(label: Any) -> str | None:
 
 
 def _normalise_labels(labels: Labels, name: str) -> list[Hashable]:
-    """Numbers and bytes as text, so that sets of different types agree. Other hashable values stay as they are."""
+    """Convert scalar `labels` to strings, so that labels of different types compare equal. Others are unchanged."""
     if isinstance(labels, str | bytes):
         raise InputError(f"{name} is the single value {labels!r}. Give a sequence with one value for each row.")
     try:
@@ -103,7 +103,7 @@ def _is_scalar(label: Any) -> bool:
 
 
 def _check_number_spellings(sets: dict[str, list[Hashable]]) -> None:
-    """7 in one set and "007" or "p7" in another would never match, though they were surely meant to."""
+    """Raise an `InputError` if one set has 7 where another has "007" or "p7", as those would never match."""
     texts = {name: {label for label in labels if isinstance(label, str)} for name, labels in sets.items()}
     for (name, own_labels), (other_name, other_labels) in permutations(texts.items(), 2):
         numbers = {label.lstrip("0"): label for label in own_labels - other_labels if label.isdecimal()}
@@ -116,7 +116,7 @@ def _check_number_spellings(sets: dict[str, list[Hashable]]) -> None:
 
 
 def encode_labels(**sets: tuple[Labels | None, int]) -> list[np.ndarray]:
-    """Number the labels of several sets alike, in order of first appearance. Each set is given with its row count.
+    """Map the labels of all `sets` to shared integers, in order of first appearance. A set is (labels, row count).
 
     7 and "7" are one label. None and NaN become UNLABELLED.
     """
@@ -132,18 +132,18 @@ def encode_labels(**sets: tuple[Labels | None, int]) -> list[np.ndarray]:
 
 
 def require_both(**pair: object) -> None:
-    """Refuse one of two arguments without the other."""
+    """Raise an `InputError` if exactly one of the two arguments is None."""
     if len({value is None for value in pair.values()}) > 1:
         raise InputError(f"Give both {' and '.join(pair)}, or neither.")
 
 
 def enable_memory_reuse() -> None:
-    """glibc keeps freed blocks only up to the largest that it has seen. Past that, every array costs fresh pages."""
+    """Raise glibc's dynamic mmap threshold, so that freed arrays of up to 30 MB are reused without page faults."""
     np.empty(30 << 20, np.uint8)
 
 
 def count_pixels(image: np.ndarray) -> int:
-    """The area of a (height, width, 3) image."""
+    """Return the area of a (height, width, 3) image."""
     return image.shape[0] * image.shape[1]
 
 
@@ -158,12 +158,12 @@ def find_small_images(areas: Sequence[float] | np.ndarray, sharp_area: float) ->
 
 
 def compute_bin_centres(parts: int) -> np.ndarray:
-    """The middles of so many equal parts of 0 to 1."""
+    """Return the centres of `parts` equal bins from 0 to 1."""
     return (np.arange(parts) + 0.5) / parts
 
 
 def compute_centre_weights(positions: np.ndarray, sigma: float) -> np.ndarray:
-    """A Gaussian over positions from 0 to 1: in a person crop the sides are mostly background."""
+    """Return Gaussian weights for `positions` from 0 to 1, which suppress the background at a crop's edges."""
     return np.exp(-0.5 * ((positions - 0.5) / sigma) ** 2)
 
 
@@ -173,7 +173,7 @@ def l2_normalise(rows: np.ndarray) -> np.ndarray:
 
 
 def sample_indices(count: int, maximum: int = tuning.COHORT_SIZE) -> np.ndarray:
-    """A fixed sample of at most `maximum` of so many rows."""
+    """Return a deterministic, sorted sample of at most `maximum` indices below `count`."""
     return np.sort(np.random.default_rng(0).permutation(count)[:maximum])
 
 

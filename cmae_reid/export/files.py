@@ -1,4 +1,4 @@
-"""Writing a matcher's graphs, once they are known to give its codes."""
+"""Writes a matcher's graphs, and verifies that they reproduce its codes."""
 
 import json
 from dataclasses import replace
@@ -22,7 +22,7 @@ from cmae_reid.serialization.atomic_write import StrPath, check_output_path, sta
 DESCRIPTION_NAME = "model.json"
 DOMAINS: tuple[Domain, ...] = "probe", "gallery"
 CHECKED_SIZES = ((15, 7), (43, 21), (300, 110))
-TOLERANCE = 0.02  # As a share of the code's length. Rounding a few pixels the other way moves it by far less.
+TOLERANCE = 0.02  # Relative to the code's norm. Differences in pixel rounding cause far smaller errors.
 
 
 def export(matcher: Matcher, folder: StrPath) -> list[Path]:
@@ -81,7 +81,7 @@ def _to_portable_model(matcher: Matcher) -> PortableModel:
 
 
 def _write_graph(model: PortableModel, domain: str, directory: Path) -> Path:
-    """In the format that the backbone came in. A torch model has become ONNX already."""
+    """Write the graph of `domain` in the backbone's format: OpenVINO IR, or ONNX, which includes torch models."""
     builder, code = model.build_graph(gallery=domain == "gallery")
     if model.graph.weights is None:
         path = directory / f"{domain}.onnx"
@@ -90,17 +90,17 @@ def _write_graph(model: PortableModel, domain: str, directory: Path) -> Path:
         )
     else:
         path = directory / f"{domain}.xml"
-        whole = model.graph.merge_graphs(builder, [code])
-        whole.output().get_tensor().set_names({"code"})
+        merged_graph = model.graph.merge_graphs(builder, [code])
+        merged_graph.output().get_tensor().set_names({"code"})
         try:
-            ov.save_model(whole, path, compress_to_fp16=False)
-        except RuntimeError as error:  # OpenVINO reports a full disk so.
+            ov.save_model(merged_graph, path, compress_to_fp16=False)
+        except RuntimeError as error:  # OpenVINO raises this for a full disk.
             raise OSError(get_first_line(error)) from None
     return path
 
 
 def _verify_graph(matcher: Matcher, domain: Domain, path: Path) -> None:
-    """A user's graph may hold anything, so run the file on drawn people, both tiny and large."""
+    """Raise an `InputError` unless the graph at `path` reproduces the codes of synthetic images of CHECKED_SIZES."""
     images = [np.asarray(Image.fromarray(draw_pedestrian(0, 0)).resize(size[::-1])) for size in CHECKED_SIZES]
     camids, other_inputs = None, []
     if matcher.encoders.cameras:

@@ -41,7 +41,7 @@ def add_projection(builder: OnnxGraphBuilder, row: str, normaliser: Normaliser, 
 
 
 def add_site_projection(builder: OnnxGraphBuilder, row: str, camera: str, encoders: SiteEncoders) -> str:
-    """`SiteEncoders.project_features`. The blocks' common length cancels when the learnt values are normalised."""
+    """Add the operations of `SiteEncoders.project_features`. The blocks' common length cancels in normalisation."""
     centred = builder("Sub", row, builder("Gather", encoders.normaliser.means, camera))
     blocks = _add_unit_blocks(builder, centred, encoders.normaliser.blocks)
     projected = builder("MatMul", builder("Concat", *blocks, axis=1), encoders.projection)
@@ -62,12 +62,12 @@ def add_hub_penalty(builder: OnnxGraphBuilder, code: str, hubs: Hubness) -> str:
 
 
 def add_bridge(builder: OnnxGraphBuilder, image: ImageTensor, bridge: Bridge) -> ImageTensor:
-    """`Bridge.apply_median`."""
+    """Add the operations of `Bridge.apply_median`."""
     if bridge.scales:
         scale = builder.get_tensor_name(float(bridge.get_scale(1)))
     else:
-        huge = 1 << 40
-        small_area = huge / bridge.get_scale(huge) ** 2
+        large_area = 1 << 40
+        small_area = large_area / bridge.get_scale(large_area) ** 2
         scale = builder(
             "Max", builder("Sqrt", builder("Div", builder("Cast", image.add_area(builder), to=FLOAT), small_area)), 1.0
         )
@@ -130,7 +130,7 @@ class PortableModel:
     def _add_backbone(
         self, builder: OnnxGraphBuilder, image: ImageTensor, enlargement: float = 1, camera: str = ""
     ) -> str:
-        """(1, width): one run of the backbone. Area and camera pick weights from stacks, so there are no branches."""
+        """Add the backbone, with output (1, width). Area and camera index stacked weights, so there are no branches."""
         backbone = self.backbone
         self.graph.add_input(builder, add_bilinear_resize(builder, image, *backbone.size))
         by_size = {
@@ -141,7 +141,7 @@ class PortableModel:
             limits = np.array([math.floor(adapter_set.limit * enlargement) for adapter_set in backbone.sets])
             is_larger = builder("Cast", builder("Greater", image.add_area(builder), limits), to=INTEGER)
             set_index = builder("ReduceSum", is_larger, keepdims=0)
-        if by_size and by_camera:  # An image that gets a set takes the last camera adapter, which changes nothing.
+        if by_size and by_camera:  # An image with size adapters gets the last camera adapter, the identity.
             last_index = len(backbone.camera_adapters[0].scales) - 1
             camera = builder("Where", builder("Less", set_index, len(backbone.sets)), np.array([last_index]), camera)
         for point in backbone.insertion_points:

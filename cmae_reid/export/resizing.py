@@ -1,7 +1,7 @@
-"""Resizing inside a graph, exactly as Pillow and OpenCV do it outside.
+"""ONNX operations that reproduce Pillow's and OpenCV's resizing.
 
-Runtimes disagree about their own resizing, most of all when it shrinks. Two matrix products are the same everywhere.
-Positions are computed in whole numbers, which a runtime's lower precision cannot spoil.
+The Resize operator differs between runtimes, especially in downscaling, so a resize is two matrix products.
+Positions are computed as integers, which are exact at any floating-point precision.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,7 @@ class ImageTensor:
 
 
 def add_input_image(builder: OnnxGraphBuilder) -> ImageTensor:
-    """The graph's input, which is (1, height, width, 3) bytes."""
+    """Convert the graph's (1, height, width, 3) uint8 input to an `ImageTensor`."""
     shape = builder("Shape", builder.input)
     pixels = builder("Cast", builder("Transpose", builder.input, perm=[0, 3, 1, 2]), to=FLOAT)
     return ImageTensor(pixels, builder("Gather", shape, 1), builder("Gather", shape, 2))
@@ -36,22 +36,22 @@ def add_input_image(builder: OnnxGraphBuilder) -> ImageTensor:
 def _add_triangle_filter(
     builder: OnnxGraphBuilder, old: str, new: str, old_length: Operand, new_length: Operand
 ) -> str:
-    """Pillow's bilinear filter, which widens when it shrinks. A unit is 1 / (2 × old_length × new_length)."""
+    """Add Pillow's bilinear filter, whose support grows in downscaling. A unit is 1 / (2 × old_length × new_length)."""
     old_centres = builder("Mul", builder("Add", builder("Mul", old, 2), 1), new_length)
     new_centres = builder("Mul", builder("Add", builder("Mul", new, 2), 1), old_length)
-    reach = builder("Mul", builder("Max", old_length, new_length), 2)
-    return builder("Sub", reach, builder("Abs", builder("Sub", old_centres, new_centres)))
+    support = builder("Mul", builder("Max", old_length, new_length), 2)
+    return builder("Sub", support, builder("Abs", builder("Sub", old_centres, new_centres)))
 
 
 def _add_area_filter(builder: OnnxGraphBuilder, old: str, new: str, old_length: Operand, new_length: Operand) -> str:
-    """OpenCV's area filter: how much of a new pixel each old one covers."""
+    """Add OpenCV's area filter: the overlap of each input pixel with each output pixel."""
     old_starts, new_starts = builder("Mul", old, new_length), builder("Mul", new, old_length)
     ends = builder("Min", builder("Add", old_starts, new_length), builder("Add", new_starts, old_length))
     return builder("Sub", ends, builder("Max", old_starts, new_starts))
 
 
 def _add_filter_weights(builder: OnnxGraphBuilder, kernel: Filter, old_length: Operand, new_length: Operand) -> str:
-    """(new_length, old_length), with rows that sum to 1."""
+    """Add the (new_length, old_length) resampling matrix, whose rows sum to 1."""
     old = builder("Unsqueeze", builder("Range", 0, old_length, 1), np.array([0]))
     new = builder("Unsqueeze", builder("Range", 0, new_length, 1), np.array([1]))
     weights = builder("Relu", builder("Cast", kernel(builder, old, new, old_length, new_length), to=FLOAT))
@@ -71,19 +71,19 @@ def _add_horizontal_resize(builder: OnnxGraphBuilder, kernel: Filter, image: Ima
 
 
 def add_bilinear_resize(builder: OnnxGraphBuilder, image: ImageTensor, height: int, width: int) -> str:
-    """(1, 3, height, width). Pillow goes across and then down, and rounds to bytes after each."""
-    across = _add_rounding(builder, _add_horizontal_resize(builder, _add_triangle_filter, image, width))
-    down = _add_rounding(
-        builder, builder("MatMul", _add_filter_weights(builder, _add_triangle_filter, image.height, height), across)
+    """Resize to (1, 3, height, width) as Pillow does: horizontally, then vertically, with rounding after each pass."""
+    horizontal = _add_rounding(builder, _add_horizontal_resize(builder, _add_triangle_filter, image, width))
+    resized = _add_rounding(
+        builder, builder("MatMul", _add_filter_weights(builder, _add_triangle_filter, image.height, height), horizontal)
     )
-    return builder("Reshape", down, np.array([1, 3, height, width]))  # So that runtimes know the network's shapes.
+    return builder("Reshape", resized, np.array([1, 3, height, width]))  # Makes the network's input shape static.
 
 
 def add_area_resize(builder: OnnxGraphBuilder, image: ImageTensor, height: str, width: str) -> ImageTensor:
-    """The picture shrunk by averaging."""
-    down = builder(
+    """Downscale `image` to `height` and `width` by area averaging."""
+    resized = builder(
         "MatMul",
         _add_filter_weights(builder, _add_area_filter, image.height, height),
         _add_horizontal_resize(builder, _add_area_filter, image, width),
     )
-    return ImageTensor(_add_rounding(builder, down), height, width)
+    return ImageTensor(_add_rounding(builder, resized), height, width)

@@ -77,7 +77,7 @@ def fit_adapters(extractor: Extractor, images: TrainingImages, bridge: Bridge, r
 
 
 def check_refinement(extractor: Extractor | None, step_count: int) -> None:
-    """Refuse gradient steps unless there is a backbone that torch can run."""
+    """Raise an `InputError` if `step_count` is negative, or positive without a backbone that torch can run."""
     backbone = extractor.backbone if extractor else None
     if step_count < 0:
         raise InputError(f"--refine-steps is {step_count}. Expected 0 or more.")
@@ -86,7 +86,7 @@ def check_refinement(extractor: Extractor | None, step_count: int) -> None:
 
 
 def lower_precision(extractor: Extractor, *sources: Source) -> Extractor:
-    """Return the extractor with its backbone in bfloat16, if that is faster here and safe on these images."""
+    """Return the extractor with its backbone in bfloat16, if that is faster on this CPU and accurate on `sources`."""
     if not getattr(extractor.backbone, "graph", None):
         return extractor
     assert extractor.backbone

@@ -1,4 +1,4 @@
-"""Encoding a source batch by batch, and carrying on past images that cannot be read."""
+"""Encodes a source in batches, and skips unreadable images."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ from cmae_reid.model.matcher import Domain, Matcher
 
 
 def holds_codes(matcher: Matcher, source: Source, is_gallery: bool) -> bool:
-    """Return whether these rows are codes already, as an exported graph gives them for a model that takes images.
+    """Return whether `source.features` holds codes, such as the output of an exported graph, and not features.
 
     Raises:
         InputError: If they have the width of codes, but neither their `model_id` nor their values show that they are.
@@ -34,9 +34,9 @@ def holds_codes(matcher: Matcher, source: Source, is_gallery: bool) -> bool:
 def encode_source(
     matcher: Matcher, source: Source, domain: Domain, rows: list[int] | None = None, scheduler: str | None = None
 ) -> Iterator[ImageBatch]:
-    """The codes of these `rows` of the source, or of all."""
-    ready = holds_codes(matcher, source, domain == "gallery")
-    if not ready:
+    """Yield batches of codes for these `rows` of `source`, or for all of them."""
+    has_codes = holds_codes(matcher, source, domain == "gallery")
+    if not has_codes:
         matcher.require_input(images=source.features is None)
     rows = list(range(len(source))) if rows is None else rows
     if source.features is None:
@@ -46,5 +46,5 @@ def encode_source(
         return
     for part in iterate_chunks(len(rows), source.features.shape[1]):
         features, camids = source.features[rows[part]], [source.samples[row].camid for row in rows[part]]
-        codes = features.astype(np.float32) if ready else matcher.encode_rows(features, domain, camids=camids)
+        codes = features.astype(np.float32) if has_codes else matcher.encode_rows(features, domain, camids=camids)
         yield ImageBatch(rows[part], codes, [])

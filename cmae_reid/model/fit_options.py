@@ -10,13 +10,13 @@ from cmae_reid.data.samples import Source
 from cmae_reid.estimator.training_set import TrainingSet
 from cmae_reid.model.matcher import Matcher
 
-MAX_FEATURE_BYTES = 2 << 30  # If the features of all images would take more, a sample is used.
+MAX_FEATURE_BYTES = 2 << 30  # The training images are subsampled so that their features fit in this size.
 RECALL_PROBE_COUNT = 500
 
 
 @dataclass(frozen=True)
 class FitOptions:
-    """How to fit, apart from the estimator's parameters.
+    """The options of a fit, other than the estimator's parameters.
 
     Attributes:
         scale: The factors that the gallery is downscaled by. By default it is downscaled to the probes' sizes.
@@ -26,7 +26,7 @@ class FitOptions:
         skip_unreadable: Whether an unusable image is logged and excluded, instead of raising an `ImageError`.
         scheduler: The address of a Dask cluster to extract the features on.
         refine_steps: The gradient steps on the adapters, after their closed form.
-        get_defaults: Returns values, given the training set, for parameters that the estimator leaves to be chosen.
+        get_defaults: Returns values, given the training set, for the estimator's parameters that are None.
     """
 
     scale: float | Sequence[float] | None = None
@@ -54,7 +54,7 @@ class FitResult:
     Attributes:
         matcher: The model.
         estimate: Its cross-validated accuracy, or None without enough labelled people.
-        seconds: The time that it took once the features were extracted.
+        seconds: The duration of the fit, excluding feature extraction.
     """
 
     matcher: Matcher
@@ -64,7 +64,7 @@ class FitResult:
 
 @contextmanager
 def suppress_info_logs() -> Iterator[None]:
-    """Log only warnings inside the block, for fits whose notes would be repeated or misleading."""
+    """Log only warnings inside the block, for fits whose info messages would be repeated or misleading."""
     logger = logging.getLogger("cmae_reid")
     level = logger.level
     logger.setLevel(logging.WARNING)

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Domain = Literal["gallery", "probe", "either"]
-"""Which encoder an image gets. "either" gives the codes of `encode_images`."""
+"""Selects the encoder. "either" gives the codes of `encode_images`."""
 
 
 def _list_camids(camid: Any, count: int) -> list[object]:
@@ -73,7 +73,7 @@ class Matcher:
     Attributes:
         encoders: Map features to codes.
         extractor: None if the model was fitted on precomputed features. It then takes those in place of images.
-        bridge: How a gallery image is downscaled, for encoders that blend.
+        bridge: The rule that downscales a gallery image, if the encoders use a bridge.
         true_matches: The distances of a labelled fit's held-out matches, for each camera and size of probe.
         probe_codes: (n, dim) codes distributed like the probes', on which a gallery can measure its recall.
         record: The estimator's parameters, under "given" and "used", and its solver's "details".
@@ -101,7 +101,7 @@ class Matcher:
 
     @property
     def has_adapters(self) -> bool:
-        """Whether the backbone has adapters, so that the encoders do not suit its raw features."""
+        """Whether the backbone has adapters, in which case the encoders reject raw features."""
         backbone = self.extractor.backbone if self.extractor else None
         return bool(backbone and (backbone.sets or backbone.camera_adapters))
 
@@ -215,7 +215,7 @@ class Matcher:
     def encode_batch(
         self, images: Sequence[np.ndarray], domain: Domain, camids: Sequence[object] | None = None
     ) -> np.ndarray:
-        """Return (n, dim) codes of a few decoded images, computed in the calling thread."""
+        """Return (n, dim) codes of one batch of decoded `images`, computed in the calling thread."""
         camids = [None] * len(images) if camids is None else camids
         if domain == "either" and not self.encoders.is_symmetric:
             return self._encode_by_size(images)
@@ -265,7 +265,7 @@ class Matcher:
         return codes if domain == "probe" else l2_normalise(np.asarray(codes))
 
     def compute_transit_bonuses(self, probes: Sequence[Sample], entries: Sequence[Sample]) -> np.ndarray:
-        """Return (probes, entries): what the transit times take off each squared distance."""
+        """Return the (probes, entries) weighted log priors of the delays, to subtract from squared distances."""
         if self.transit_times is None:
             raise InputError(
                 "--transit-times needs a model from `fit --site` whose tracks had times that showed routes. This one "
@@ -285,7 +285,7 @@ class Matcher:
             raise InputError(f"This model was fitted on {expected}. Give it the same kind of input.")
 
     def without_training_codes(self) -> Matcher:
-        """Return the same model with no code of any one person. Only files from before format 4 hold such codes."""
+        """Return a copy that holds no single person's code. Only files from before format 4 hold such codes."""
         if not self.has_training_codes:
             return self
         return replace(

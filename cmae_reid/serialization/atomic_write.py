@@ -1,4 +1,4 @@
-"""Output files: checks before the work, and writes that take effect completely or not at all."""
+"""Validation of output paths, atomic writes and file locks."""
 
 import glob
 import os
@@ -16,7 +16,7 @@ StrPath = str | os.PathLike[str]
 
 @contextmanager
 def translate_write_errors(path: Path) -> Iterator[None]:
-    """Make the file's directory, and name the file if the disk refuses anything inside this block."""
+    """Create the parent of `path`, and convert an `OSError` in the block to a `StorageError` that names `path`."""
     try:
         create_private_directories(path.parent)
         yield
@@ -32,7 +32,7 @@ def create_private_directories(directory: Path) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """Refuse now what would otherwise be refused after the work is done."""
+    """Raise a `StorageError` if `path` is a directory, or if its nearest existing parent is not writable."""
     directory = next(parent for parent in path.absolute().parents if parent.exists())
     if path.is_dir():
         raise StorageError(f"Cannot write {path}: it is a directory. Give a file name.")
@@ -43,7 +43,7 @@ def check_writable(path: Path) -> None:
 def check_output_path(
     path: StrPath, description: str, is_replaceable: Callable[[Path], bool], inputs: Iterable[StrPath | None] = ()
 ) -> None:
-    """Refuse an output path that is not writable, is an input, or holds a file of another kind.
+    """Raise a `StorageError` if `path` is not writable, is an input, or holds a file of another kind.
 
     Args:
         path: The file that is about to be written.
@@ -102,9 +102,9 @@ def _delete_if_empty(directory: Path) -> None:
 
 @contextmanager
 def replace_atomically(path: Path) -> Iterator[Path]:
-    """An empty file beside `path` that takes its place after the block, so a crash leaves the old file or the new.
+    """Yield an empty temporary file that is renamed to `path` after the block, so a crash leaves no partial file.
 
-    A new file is for its owner alone. One that replaces another keeps the other's permissions.
+    A new file has mode 0o600. A replacement keeps the permissions of the previous file.
     """
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     with translate_write_errors(path):
@@ -112,7 +112,7 @@ def replace_atomically(path: Path) -> Iterator[Path]:
             partial.touch(0o600, exist_ok=False)
             yield partial
             replaces = path.exists()
-            # A writer that finishes meanwhile deletes our copy. The outcome is then as if we had finished first.
+            # A concurrent writer may delete `partial`. The result is then as if this write had finished first.
             with suppress(FileNotFoundError) if replaces else nullcontext():
                 if replaces:
                     shutil.copymode(path, partial)
@@ -122,15 +122,15 @@ def replace_atomically(path: Path) -> Iterator[Path]:
 
 
 def delete_partial_copies(path: Path) -> None:
-    """Delete what writers of `path` left behind when they were killed. It may hold people who are now removed."""
+    """Delete the temporary files of killed writers of `path`. They may hold entries that have since been erased."""
     for partial in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.partial"):
-        with suppress(OSError):  # It has gone already, or is in use on Windows.
+        with suppress(OSError):  # It is already deleted, or is open on Windows.
             partial.unlink()
 
 
 @contextmanager
 def lock_file(path: Path, timeout: float = -1) -> Iterator[None]:
-    """Wait until no other process or thread is writing this file. The lock dies with its holder."""
+    """Hold an exclusive lock on `path`, across threads and processes. It is released if the process exits."""
     from filelock import FileLock
 
     # The lock file is empty, and every user who may write `path` must be able to open it.
@@ -144,7 +144,7 @@ def lock_file(path: Path, timeout: float = -1) -> Iterator[None]:
 
 
 def write_file(path: StrPath, *chunks: bytes | memoryview) -> None:
-    """Write the pieces as one file, whole or not at all."""
+    """Write the concatenated `chunks` to `path` atomically."""
     with replace_atomically(Path(path).resolve()) as partial, partial.open("wb") as file:
         file.writelines(chunks)
         file.flush()

@@ -39,7 +39,7 @@ def _compute_checksum(header: Mapping[str, Any], *data: bytes | memoryview) -> s
 
 
 def pack_container(parts: Parts) -> list[bytes | memoryview]:
-    """The pieces of a safetensors file of named parts. A part maps names to arrays, JSON values or more such maps.
+    """Return the chunks of a safetensors file of `parts`. A part maps names to arrays, JSON values or nested maps.
 
     The bytes are laid out here because safetensors' own writer needs a copy of every array.
     """
@@ -70,7 +70,7 @@ def pack_container(parts: Parts) -> list[bytes | memoryview]:
 
 @dataclass(frozen=True)
 class SavedFile:
-    """What `load` found. The arrays are read-only."""
+    """The contents of a container. The arrays are read-only."""
 
     path: StrPath
     parts: dict[str, Any]
@@ -78,7 +78,7 @@ class SavedFile:
 
     @contextmanager
     def read_part(self, name: str) -> Iterator[dict[str, Any]]:
-        """One part to build an object from. If it lacks what the builder needs, the file is reported as damaged."""
+        """Yield the part `name`. A missing key or a wrong type in the block raises a `StorageError`."""
         if name not in self.parts:
             raise StorageError(f"{self.path} holds no {name}; it holds: {', '.join(self.parts)}. Check the path.")
         try:
@@ -88,13 +88,13 @@ class SavedFile:
 
 
 def check_version(version: int, path: StrPath) -> None:
-    """Refuse what a later release wrote."""
+    """Raise a `StorageError` if `version` is newer than FORMAT_VERSION."""
     if version > FORMAT_VERSION:
         raise StorageError(f"{path} has format {version}; this release reads {FORMAT_VERSION}. Upgrade cmae-reid.")
 
 
 def create_corruption_error(path: StrPath, cause: object) -> StorageError:
-    """The error for a file whose bytes are not those that were written."""
+    """Return the error for a corrupted file at `path`."""
     return StorageError(f"{path} is damaged ({cause}). Restore it from a copy.")
 
 
@@ -109,7 +109,7 @@ def _translate_read_errors(path: StrPath) -> Iterator[None]:
 
 
 def unpack_container(packed: np.ndarray, path: StrPath) -> SavedFile:
-    """The parts in the bytes that `pack_container` gave, as views of them. `path` is for messages."""
+    """Parse the bytes from `pack_container`. The arrays are views of `packed`, and `path` is for error messages."""
     with _translate_read_errors(path):
         start = 8 + int.from_bytes(packed[:8].tobytes(), "little")
         header, data = json.loads(packed[8:start].tobytes()), packed[start:]
@@ -125,7 +125,7 @@ def unpack_container(packed: np.ndarray, path: StrPath) -> SavedFile:
             return data[slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
 
         parts = json.loads(metadata["contents"], object_hook=resolve_array)
-        # Either sign will do, since the damage may be to the version's digit or to the checksum's name.
+        # Either condition triggers verification, because the version or the checksum key may itself be corrupted.
         has_checksum = version >= FIRST_WITH_CHECKSUMS or "checksum" in metadata
         if has_checksum and metadata.pop("checksum", None) != _compute_checksum(header, data.data):
             raise create_corruption_error(path, "its checksum is wrong")
@@ -133,7 +133,7 @@ def unpack_container(packed: np.ndarray, path: StrPath) -> SavedFile:
 
 
 def read_part_names(path: Path) -> set[str]:
-    """What a container holds, from its header alone."""
+    """Return the names of a container's parts. Only the header is read."""
     with _translate_read_errors(path), path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length if length <= MAX_HEADER_BYTES else 0))
@@ -142,6 +142,6 @@ def read_part_names(path: Path) -> set[str]:
 
 def read_container(path: Path) -> SavedFile:
     """Read a file that holds the bytes from `pack_container`, and verify its checksum."""
-    read_part_names(path)  # Refuses a large file of another kind before it is read.
+    read_part_names(path)  # Rejects a large file of another kind before it is read.
     with _translate_read_errors(path):
         return unpack_container(np.fromfile(path, np.uint8), path)

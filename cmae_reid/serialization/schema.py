@@ -1,7 +1,7 @@
 """The schema of a saved model. Its keys are part of the file format: they never change when a field is renamed.
 
 A file has the part "model" and, if a `Matcher` wrote it, the part "matcher". Each class converts itself to and from its
-record here in `to_state` and `from_state`. `legacy_formats` brings older records up to this schema.
+record here in `to_state` and `from_state`. `legacy_formats` migrates older records to this schema.
 """
 
 from collections.abc import Sequence
@@ -69,7 +69,7 @@ class SiteEncodersState(TypedDict):
 
 
 class ModelState(TypedDict):
-    """The part "model": the estimator's arguments, the values that it used, its solver's extras and its encoders."""
+    """The part "model": the estimator's arguments, its selected parameters, its solver's details and its encoders."""
 
     given: dict[str, Any]
     used: dict[str, Any]
@@ -166,7 +166,7 @@ class TransitTimesState(TypedDict):
 
 
 class MatcherState(TypedDict):
-    """The part "matcher": what turns images into features, and what thresholds and recall are calibrated from."""
+    """The part "matcher": the feature extractor, and the calibration data for thresholds and recall."""
 
     extractor: ExtractorState | None
     bridging: BridgeState | None

@@ -26,11 +26,11 @@ STABILITY_IMAGE_COUNT = 100
 
 @dataclass(frozen=True)
 class TrainingFeatures:
-    """A training set, with the samples and the extractor that it came from.
+    """A training set, with the samples and the extractor that produced it.
 
     Attributes:
         extractor: Includes its adapters. None for precomputed features.
-        bridge: None if the bridge was given, so that new gallery images will have none.
+        bridge: None if the bridge was given, in which case new gallery images are encoded without one.
     """
 
     training: TrainingSet
@@ -121,7 +121,7 @@ def _encode_labels(gallery: Source, probes: Source) -> tuple[EncodedLabels, Enco
 
 
 def _needs_nuisance_copies(gallery: Source, probes: Source, extractor: Extractor) -> bool:
-    """Nuisance copies help descriptors where no real pair of one person's images is known, and harm them otherwise."""
+    """Return whether to augment with nuisance copies. They improve descriptors only without labels and tracks."""
     gallery_labels, probe_labels = _encode_labels(gallery, probes)
     paired_people = np.unique(
         gallery_labels.pids[find_matching_pairs(gallery_labels, probe_labels).gallery_weights > 0]

@@ -40,7 +40,7 @@ def fit_matchers(
 
     Args:
         gallery: Sharp images, or precomputed features.
-        probes: The same from the far camera. It may be empty.
+        probes: Low-resolution images, or their features. It may be empty.
         extractor: None for precomputed features.
     """
     # 1. Build the bridge, and 2. fit the adapters. Both need images that can be downscaled.
@@ -68,7 +68,7 @@ def fit_matchers(
         # 4. Fit the encoders, and 5. fuse the backbone's with the descriptors'.
         fit = fit_encoders(features, training, estimator, hold_out)
 
-        # 6. Refit if the labels are really track ids, or if pseudo-labels can replace missing labels.
+        # 6. Refit if the labels are track ids, or if pseudo-labels can replace missing labels.
         has_true_labels = is_labelled(training)
         if has_true_labels and _labels_match_by_chance(training, fit):
             has_true_labels, training = False, training.convert_to_tracks()
@@ -152,7 +152,7 @@ def _get_plain_features(features: TrainingFeatures) -> tuple[Rows, Rows]:
 
 
 def _create_recall_probes(training: TrainingSet, encoders: Encoders) -> np.ndarray:
-    """Return (n, dim) mixtures of probe codes, or of bridge codes if there are few probes. They identify nobody."""
+    """Return (n, dim) mixtures of probe codes, or of bridge codes if there are few probes."""
     features, labels = training.probe, training.probe_labels
     if len(features) < min(RECALL_PROBE_COUNT, len(training.gallery)):
         features, labels = training.bridges[0], training.gallery_labels

@@ -94,7 +94,7 @@ def encode_training_set(encoders: Encoders, training: TrainingSet) -> tuple[np.n
 
 
 def _fit_estimator(estimator: CoupledEstimator, training: TrainingSet, hold_out: bool, has_bridge: bool) -> EncoderFit:
-    """The held-out gallery is encoded as new entries will be: blended with a bridge only if one can be made."""
+    """Fit `estimator`. As for new entries, held-out gallery codes use their bridge only if `has_bridge`."""
     estimator.fit_training_set(training, hold_out)
     folds = estimator.held_out_ if has_bridge else [fold.remove_bridge() for fold in estimator.held_out_]
     uses_labels = estimator.params_.get("match") != 0 and estimator.paired_identity_count_ > 0
@@ -126,8 +126,8 @@ def _halve_dim(estimator: CoupledEstimator) -> CoupledEstimator:
 def _compute_default_weight(training: TrainingSet, uses_labels: bool, backbone_stability: float) -> float:
     """Return the descriptors' weight. It grows with their supervision, and as the backbone's stability falls.
 
-    Without labels no match can be verified. But a backbone whose embedding changes with lighting and framing will not
-    recognise a person on another camera either.
+    `backbone_stability` is a label-free proxy for accuracy: an embedding that changes with illumination and cropping
+    also changes between cameras.
     """
     matched_count = int(np.count_nonzero(training.pairs.probe_weights)) if uses_labels else 0
     weight = tuning.DESCRIPTOR_WEIGHT + tuning.WEIGHT_FOR_MATCHES * min(
@@ -154,7 +154,7 @@ def _compute_spread(probe_codes: np.ndarray, gallery_codes: np.ndarray) -> float
 
 
 def _compute_shares(weight: float, spreads: Sequence[float]) -> list[float]:
-    """Return the two parts' shares of the squared distance. At equal spreads, the descriptors count `weight` times."""
+    """Return the two parts' shares of the squared distance. At equal `spreads`, their ratio is 1 to `weight`."""
     shares = np.array([1, weight]) / spreads
     return (shares / shares.sum()).tolist()
 

@@ -1,4 +1,4 @@
-"""True-match distances and the accuracy estimate, from the codes of training people who were held out in turn."""
+"""True-match distances and the accuracy estimate, from the held-out codes of cross-validation."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from cmae_reid.model.true_matches import TrueMatches, View
 
 
 def can_calibrate(training: TrainingSet) -> bool:
-    """Whether each domain has enough people, tracks or unlabelled images to hold some out."""
+    """Return whether each domain has enough identities, tracks or unlabelled images for cross-validation."""
     domains = training.gallery_labels, training.probe_labels
     return min(len(np.unique(domain.groups)) for domain in domains) >= tuning.MIN_HOLD_OUT_GROUPS
 
@@ -27,7 +27,7 @@ def collect_true_matches(
 ) -> list[TrueMatches]:
     """Return each held-out probe's distances to its own person's gallery rows, grouped by the probe's view.
 
-    The labels must be true ones: pseudo-labels select the easy matches.
+    The labels must be ground truth, because pseudo-labels are biased towards small distances.
     """
     people: dict[tuple[View, bool], list[int]] = defaultdict(list)
     searches: dict[tuple[View, bool], list[dict[View, list[float]]]] = defaultdict(list)

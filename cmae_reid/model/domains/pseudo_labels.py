@@ -1,4 +1,4 @@
-"""Pseudo-labels: finding the people who are in both domains, without labels."""
+"""Pseudo-labels for identities that are in both domains, from the nearest neighbours of a label-free model."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +17,7 @@ GAP_COUNT = 5
 
 
 def compute_group_distances(distances: np.ndarray, probe_groups: np.ndarray, gallery_groups: np.ndarray) -> np.ndarray:
-    """The mean of (probes, gallery) distances between each two groups. Groups are numbered from 0 with no gaps."""
+    """Return the mean of the (probes, gallery) `distances` for each pair of groups, numbered consecutively from 0."""
     for groups in (probe_groups, gallery_groups):
         members = build_membership_matrix(groups, groups.max() + 1)
         distances = (members @ distances / members.sum(axis=1)[:, None]).T
@@ -25,10 +25,10 @@ def compute_group_distances(distances: np.ndarray, probe_groups: np.ndarray, gal
 
 
 def compute_first_gap_ratio(distances: np.ndarray) -> float:
-    """How far the rows' nearest columns stand apart from the rest. Impostors give 1 or a little less.
+    """Return the gap between each row's two smallest `distances`, relative to the next gaps. Impostors give about 1.
 
-    Among impostors, the gap from the k-th nearest to the next is about 1/k of some scale, as in any tail that is
-    roughly exponential. A true match makes the first gap wider than the next four predict.
+    Among impostors, the gap after the k-th smallest distance is proportional to 1/k, as in an exponential tail.
+    A true match makes the first gap larger than the next four predict.
     """
     if distances.shape[1] <= GAP_COUNT:
         return 0.0
@@ -38,18 +38,18 @@ def compute_first_gap_ratio(distances: np.ndarray) -> float:
 
 
 def _compute_gap_noise(distances: np.ndarray) -> float:
-    """By how much chance may widen the first gap."""
+    """Return two standard errors of the first gap ratio of `distances`."""
     return tuning.MATCH_GAP_NOISE / np.sqrt(sum(distances.shape))
 
 
 def has_matches(distances: np.ndarray) -> bool:
-    """Whether many of the rows and columns have their own person, once, on the other domain."""
+    """Return whether the first gap ratio shows that many rows and columns have exactly one true match."""
     gap = (compute_first_gap_ratio(distances) + compute_first_gap_ratio(distances.T)) / 2
     return min(distances.shape) > GAP_COUNT and bool(gap > tuning.MATCH_GAP + _compute_gap_noise(distances))
 
 
 def find_likely_matches(distances: np.ndarray, probe_groups: np.ndarray, gallery_groups: np.ndarray) -> np.ndarray:
-    """A (probe groups, gallery groups) mask of mutual nearest neighbours. It is empty unless `has_matches`."""
+    """Return a (probe groups, gallery groups) mask of mutual nearest neighbours. It is empty unless `has_matches`."""
     between = compute_group_distances(distances, probe_groups, gallery_groups)
     matches = np.zeros(between.shape, bool)
     if has_matches(between):
@@ -60,19 +60,19 @@ def find_likely_matches(distances: np.ndarray, probe_groups: np.ndarray, gallery
 
 
 def assign_pseudo_labels(training: TrainingSet, probe_codes: np.ndarray, gallery_codes: np.ndarray) -> TrainingSet:
-    """The same rows, with each likely match named as one person. The codes are those of the rows."""
+    """Return `training` with one identity for each likely match between `probe_codes` and `gallery_codes`."""
     gallery, probe = training.gallery_labels, training.probe_labels
     distances = euclidean_distances(probe_codes, gallery_codes, squared=True)
     groups, matches = gallery.groups, find_likely_matches(distances, probe.groups, gallery.groups)
     if not matches.any() and (clustered := _match_clusters(distances, probe.groups, gallery.groups, gallery_codes)):
         groups, matches = clustered
 
-    # A person takes the number of their group or cluster in the gallery.
+    # An identity is the index of its gallery group or cluster.
     gallery_people = np.where(matches.any(axis=0), np.arange(matches.shape[1]), UNLABELLED)
     probe_people = np.where(matches.any(axis=1), matches.argmax(axis=1), UNLABELLED)
     return replace(
         training,
-        bridges=training.bridges[:1],  # Nuisance copies do harm beside pairs of real images.
+        bridges=training.bridges[:1],  # With matching pairs, nuisance copies reduce accuracy.
         gallery_labels=EncodedLabels(gallery_people[groups], gallery.camids, gallery.groups),
         probe_labels=EncodedLabels(probe_people[probe.groups], probe.camids, probe.groups),
     )
@@ -81,10 +81,10 @@ def assign_pseudo_labels(training: TrainingSet, probe_codes: np.ndarray, gallery
 def _match_clusters(
     distances: np.ndarray, probe_groups: np.ndarray, gallery_groups: np.ndarray, gallery_codes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """Each gallery row's cluster, and a (probe groups, clusters) mask of matches, if any clustering shows some.
+    """Return each gallery row's cluster and a (probe groups, clusters) mask of matches, or None if there are none.
 
-    Where a person has several images or tracks in the gallery, a probe's nearest few are all matches, and none stands
-    apart. So the gallery is merged step by step until one does. All but the least clear probes then join their nearest.
+    If an identity has several gallery groups, the first gap is small. So the gallery is clustered ever more coarsely
+    until the ratio exceeds CLUSTER_GAP. Each probe outside AMBIGUOUS_SHARE is then assigned to its nearest cluster.
     """
     for clusters in _iterate_clusterings(gallery_codes, gallery_groups):
         between = compute_group_distances(distances, probe_groups, clusters)
@@ -96,7 +96,7 @@ def _match_clusters(
 
 
 def _iterate_clusterings(codes: np.ndarray, groups: np.ndarray) -> Iterator[np.ndarray]:
-    """Each row's cluster, numbered from 0, at ever fewer clusters. Groups are kept whole."""
+    """Yield each row's cluster index, for decreasing cluster counts. No group is split."""
     members = build_membership_matrix(groups, groups.max() + 1)
     means = l2_normalise(members @ codes)
     tree = linkage(squareform(euclidean_distances(means), checks=False), "ward")

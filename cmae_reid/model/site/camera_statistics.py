@@ -22,9 +22,9 @@ Moments = np.ndarray
 
 
 def fit_camera_adapters(backbone: Backbone, samples: Sequence[Sample], tracks: Tracks, rows: np.ndarray) -> Backbone:
-    """Return the backbone with camera adapters, fitted on these `rows` of the samples, which get no other adapters.
+    """Return the backbone with camera adapters, fitted on these `rows` of the samples, which have no size adapters.
 
-    It gets none if its embeddings hardly differ between the cameras. No person dominates a camera's statistics, and
+    There are none if the between-camera variance is low. No person dominates a camera's statistics, and
     a camera with too few people gets the identity.
     """
     points = [point for point in backbone.insertion_points if not point.has_tokens]
@@ -72,7 +72,7 @@ def fit_camera_adapters(backbone: Backbone, samples: Sequence[Sample], tracks: T
     site_moments = [(first + second) / 2 for first, second in zip(*halves, strict=True)]
 
     def match_camera(camera: int) -> list[np.ndarray]:
-        """Return the (2, channels, 1, 1) scales and offsets at each point. Each sees the effect of the earlier ones."""
+        """Return the (2, channels, 1, 1) scales and offsets at each point. Earlier points are adapted first."""
         indices = camera_rows[tracks.sample_cameras[camera_rows] == camera]
         if not len(indices):
             return [np.stack([np.ones_like(mean), np.zeros_like(mean)]) for mean, _ in site_moments]
@@ -100,7 +100,7 @@ def _sample_rows(rows: np.ndarray, max_count: int) -> np.ndarray:
 
 
 def _standardise_exposure(image: np.ndarray) -> np.ndarray:
-    """Return the image at full contrast. A dark camera's embeddings are as alike as one person's."""
+    """Stretch `image` to the full range. Otherwise a dark camera's tracks would be detected as duplicates."""
     return np.interp(image, (image.min(), image.max()), (0, 255)).astype(np.uint8)
 
 
@@ -113,9 +113,9 @@ def _select_balanced_rows(embeddings: np.ndarray, rows: np.ndarray, tracks: Trac
 
 
 def _compute_strength(embeddings: np.ndarray, cameras: np.ndarray) -> float:
-    """Return from 0 to 1 how much of the cameras' differences to remove, by their share of the embeddings' variance.
+    """Return the adapters' strength, from 0 to 1, given the between-camera fraction of the `embeddings`' variance.
 
-    A backbone that was trained on the site ignores those differences already, and removing them harms it.
+    A backbone that was trained on the site is already camera-invariant, and adapters reduce its accuracy.
     """
     embeddings = embeddings - embeddings.mean(axis=0)
     camera_names, groups = np.unique(cameras, return_inverse=True)
@@ -132,7 +132,7 @@ def _compute_moments(values: np.ndarray) -> Moments:
 
 
 def _match_moments(actual: Moments, target: Moments) -> tuple[np.ndarray, np.ndarray]:
-    """Return the scales and offsets that turn `actual` into `target`. A floor keeps a dead channel from exploding."""
+    """Return the scales and offsets that turn `actual` into `target`. A variance floor bounds the scales."""
     floor = tuning.CAMERA_VARIANCE_FLOOR * target[1].mean() + np.float32(1e-12)
     scales = np.sqrt((target[1] + floor) / (actual[1] + floor))
     return scales, target[0] - scales * actual[0]

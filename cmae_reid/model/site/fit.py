@@ -42,14 +42,14 @@ def fit_site(
         site: Images or precomputed features, each with its camera.
         extractor: None for precomputed features.
         use_times: Whether to learn transit times, and to link with them.
-        dim: The most learnt values in a code.
+        dim: The maximum number of learnt values in a code.
     """
     check_refinement(extractor, options.refine_steps)
     if extractor and extractor.backbone:
         extractor = extractor.with_backbone(extractor.backbone.with_stripes(tuning.SITE_STRIPES))
     site = replace(site, samples=cut_tracks(site.samples, find_marked_cuts(site.samples, feedback))).sort_samples()
     tracks = Tracks.from_samples(site.samples)
-    feedback.resolve_pairs(tracks)  # Refuses a contradiction before the work.
+    feedback.resolve_pairs(tracks)  # Raises for contradictory feedback before feature extraction.
     TrackLinker().check_tracks(tracks)
     if extractor:
         site = _limit_samples(site, feedback, MAX_FEATURE_BYTES // (4 * extractor.width))
@@ -108,7 +108,7 @@ def _extract_features(
 def _limit_samples(site: Source, feedback: Feedback, max_count: int) -> Source:
     """Return at most about `max_count` samples: fewer of each track, and then the latest tracks.
 
-    Tracks of one period show the same people, which a random sample of tracks would not.
+    Tracks from one period share more identities than a random sample, which is used only if there are no times.
     """
     if len(site) <= max_count:
         return site
@@ -129,7 +129,7 @@ def _limit_samples(site: Source, feedback: Feedback, max_count: int) -> Source:
 def _adapt_backbone(
     extractor: Extractor, site: Source, tracks: Tracks, areas: np.ndarray, options: FitOptions
 ) -> Extractor:
-    """The site's sharp images are the gallery, and its small ones the probes, of `fit_adapters`."""
+    """Fit size adapters, with the sharp images as gallery and the small ones as probes, and then camera adapters."""
     if extractor.backbone is None or not options.adapt:
         return extractor
     from cmae_reid.model.site.camera_statistics import fit_camera_adapters  # It imports OpenVINO.

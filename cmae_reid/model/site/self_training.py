@@ -1,4 +1,4 @@
-"""From a site's features to its encoders: whiten by the tracks, link them, and whiten by the people."""
+"""Self-training of a site's encoders: whiten within tracks, link the tracks, and whiten within the linked people."""
 
 from dataclasses import dataclass, replace
 
@@ -19,7 +19,7 @@ from cmae_reid.model.site import solver
 from cmae_reid.progress import track_progress
 
 AGREEMENT_PROBE_COUNT = 500
-MIN_TRUSTED_PROBABILITY = 0.7  # Of the links that the fit learns from. A wrong one would teach it to join look-alikes.
+MIN_TRUSTED_PROBABILITY = 0.7  # For training links. A wrong link trains the whitening to merge similar people.
 
 
 @dataclass(frozen=True)
@@ -63,19 +63,19 @@ def fit_site_encoders(
 
     Args:
         blocks: The widths of the parts of a row.
-        has_embedding: Whether the first block is a trained network's embedding, which a small site falls back on.
-        max_dim: The most learnt values in a code.
+        has_embedding: Whether the first block is a trained network's embedding, which a small site's codes include.
+        max_dim: The maximum number of learnt values in a code.
     """
     cameras, dim = tracks.sample_cameras, max_dim or tuning.SITE_DIM
     with track_progress("Fitting the site's encoders", tuning.SITE_ITERATIONS + 2) as advance:
-        # 1. Centre each camera, and reduce the features to their strongest directions.
+        # 1. Centre each camera, and reduce the features to their top principal directions.
         embeddings, groups = features[:, : blocks[0]], constraints.compute_groups(tracks)
         balance = PersonBalance.from_samples(embeddings, tracks.sample_tracks, tracks.cameras, groups)
         means = solver.compute_camera_means(tracks.compute_means(features), balance)
         reduced = ReducedFeatures.from_features(features, CameraNormaliser(means, blocks), cameras)
         advance(1)
 
-        # 2. Whiten by what is known to be one person, and 3. link the tracks. Each step improves the other.
+        # 2. Whiten within the current identities, and 3. link the tracks. The two steps alternate.
         people, linker = groups[tracks.sample_tracks], TrackLinker(MIN_TRUSTED_PROBABILITY, use_times)
         for _ in range(tuning.SITE_ITERATIONS):
             whitening = solver.fit_whitening(reduced.rows, reduced.total_scatter, people, dim)
@@ -142,9 +142,9 @@ def create_cohort(encoders: SiteEncoders, features: np.ndarray, balance: PersonB
 
 
 def compute_embedding_weight(people: np.ndarray) -> float:
-    """Return the length of the embedding beside the learnt code, given each sample's person.
+    """Return the norm of the embedding relative to the learnt code, given each sample's person.
 
-    It grows as people, and repeated images of them, get fewer: what a small site teaches may not hold for others.
+    The projection overfits when `person_count` or `repeat_count` is small, so the weight is then larger.
     """
     person_count = len(np.unique(people))
     repeat_count = max(len(people) - person_count, 1)
@@ -153,9 +153,9 @@ def compute_embedding_weight(people: np.ndarray) -> float:
 
 
 def compute_agreement(embeddings: np.ndarray, people: np.ndarray, cameras: np.ndarray) -> float:
-    """Return from 0 to 1 how well the (samples, width) embeddings find the linked people across cameras, by mAP.
+    """Return the cross-camera mAP of the (samples, width) `embeddings` on `people`, rescaled to the range 0 to 1.
 
-    Where they rank those people almost perfectly, the site has nothing to teach, and the learnt code only adds noise.
+    Near 1, the learnt code cannot improve on the embedding, and only adds noise.
     """
     views = np.unique(np.column_stack([people, cameras]), axis=0)
     rows = np.flatnonzero(np.bincount(views[:, 0])[people] > 1)

@@ -10,7 +10,7 @@ from cmae_reid.estimator.spectral_solver import select_whitened_directions
 
 
 def compute_shrinkage(track_counts: np.ndarray | float) -> np.ndarray:
-    """Return the weight, from 0 to 1, of a mean over `track_counts` tracks. That of a few mostly encodes identity."""
+    """Return the weight, from 0 to 1, of a mean over `track_counts` tracks. A mean of few encodes identity."""
     squares = np.square(track_counts, dtype=np.float32)
     return squares / (squares + tuning.HALF_TRUST_TRACKS**2)
 
@@ -50,8 +50,8 @@ def compute_basis(rows: np.ndarray, max_directions: int) -> np.ndarray:
 def fit_whitening(rows: np.ndarray, total_scatter: np.ndarray, groups: np.ndarray, max_dim: int) -> np.ndarray:
     """Return the (width, dim) solutions of (St + λI) w = μ (Sw + λI) w, each scaled by √(1 − 1/μ).
 
-    St is `total_scatter`, the mean of x'x, and Sw the scatter within the (n,) `groups`. λ grows as repeats get fewer.
-    The strongest directions are damped a little.
+    St is `total_scatter`, the mean of x'x, and Sw the scatter within the (n,) `groups`.
+    λ falls as `repeat_count` grows. SITE_FLATTENING then damps the directions with the largest ratios.
     """
     repeat_count = len(rows) - len(np.unique(groups))
     within_scatter = compute_second_moment(rows - compute_group_means(rows, groups)[groups]) / max(repeat_count, 1)

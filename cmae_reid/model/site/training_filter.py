@@ -1,4 +1,4 @@
-"""A Bloom filter of a site's training samples. Their matches are easier than a new probe's, so they are not evidence.
+"""A Bloom filter of a site's training samples. Their distances are biased low, so match rates exclude them.
 
 A sample is identified by a hash of the signs of its code's first values, which does not depend on its path or labels.
 The filter has one bit for each sample, and no code can be recovered from it.
