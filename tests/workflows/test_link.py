@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -186,8 +187,15 @@ def test_search_uses_times_only_when_asked(site_gallery, manifest, assert_refuse
         results = search(site_gallery, [source], other_cameras=True, **options).results
         return [[match["key"] for match in result["matches"]] for result in results]
 
+    def measure_precision(source, **options):
+        """Return the share of the first six matches, a person's crops on the other cameras, that are correct."""
+        results = search(site_gallery, [source], k=6, other_cameras=True, **options).results
+        tracks = np.array([[match["track"] for match in result["matches"]] for result in results], int)
+        probe_tracks = np.array([Path(result["probe"]).parent.name for result in results], int)
+        return np.mean(tracks % 100 == probe_tracks[:, None] % 100)
+
     assert list_keys(shifted) == list_keys(manifest)
-    assert list_keys(shifted, transit_times=True) != list_keys(manifest, transit_times=True)
+    assert measure_precision(shifted, transit_times=True) < measure_precision(manifest, transit_times=True) - 0.01
     image = manifest.parent / "door" / "1" / "0.png"
     assert_refused("needs the camera", "search", site_gallery, image, "--other-cameras")
     assert_refused("needs the time", "search", site_gallery, image, "--probe-camera", "door", "--transit-times")

@@ -90,7 +90,7 @@ def test_fit_on_cuhk03_features_meets_false_match_rate(cuhk03, cli, tmp_path):
     index(tmp_path / "model", save_features("enrolled", cuhk03.high, near & enrolled), tmp_path / "index")
     impostors = save_features("strangers", cuhk03.low_mixed, ~near & ~train & ~enrolled)
     found = search(tmp_path / "index", [impostors], k=1, false_match_rate=0.1)
-    assert 0.01 < np.mean([result["matches"][0]["accepted"] for result in found.results]) < 0.1
+    assert 0.06 < np.mean([result["matches"][0]["accepted"] for result in found.results]) < 0.1
 
 
 def test_matcher_accepts_paths_arrays_and_pillow_images(image_directory, model_file):
