@@ -4,9 +4,8 @@ import hashlib
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import pairwise
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 
@@ -32,18 +31,30 @@ class Encoders(Protocol):
         dim: The number of values in a code.
         model_id: Codes are comparable only if their encoders have the same id.
         cameras: The names of the cameras that have an encoder of their own.
-        hub_columns: The indices of the code values that hold a hub penalty.
-        uses_bridge: Whether a gallery code is blended with its bridge row's code.
         is_symmetric: Whether a row's gallery code equals its probe code, except in `hub_columns`.
     """
 
-    width: int
-    dim: int
-    model_id: str
     cameras: Sequence[str] = ()
-    hub_columns: Sequence[int] = ()
-    uses_bridge: bool = False
     is_symmetric: bool = False
+
+    if TYPE_CHECKING:  # At run time, these properties would conflict with a subclass's dataclass fields.
+
+        @property
+        def width(self) -> int: ...
+        @property
+        def dim(self) -> int: ...
+        @property
+        def model_id(self) -> str: ...
+
+    @property
+    def hub_columns(self) -> list[int]:
+        """The indices of the code values that hold a hub penalty."""
+        return []
+
+    @property
+    def uses_bridge(self) -> bool:
+        """Whether a gallery code is blended with its bridge row's code."""
+        return False
 
     @abstractmethod
     def encode_gallery(self, rows: Any, bridge: Any = None, cameras: np.ndarray | None = None) -> np.ndarray:
@@ -66,8 +77,8 @@ class Encoders(Protocol):
         return self
 
     def to_state(self) -> Any:
-        """Return the record that `load_encoders` reads."""
-        raise NotImplementedError
+        """Return the record that `load_encoders` reads. The encoders of some baselines have none."""
+        raise InputError(f"A model with {type(self).__name__} cannot be saved.")
 
 
 def compute_median_norm(rows: np.ndarray) -> float:
@@ -183,19 +194,19 @@ class CoupledEncoders(Encoders):
     postprocessing: PostProcessing
     model_id: str
 
-    @cached_property
+    @property
     def width(self) -> int:
         return len(self.probe_projection)
 
-    @cached_property
+    @property
     def dim(self) -> int:
         return self.probe_projection.shape[1] + (1 if self.postprocessing.hubness else 0)
 
-    @cached_property
-    def hub_columns(self) -> Sequence[int]:
+    @property
+    def hub_columns(self) -> list[int]:
         return [self.dim - 1] if self.postprocessing.hubness else []
 
-    @cached_property
+    @property
     def uses_bridge(self) -> bool:
         return self.postprocessing.blend > 0
 
@@ -306,20 +317,20 @@ class FusedEncoders(Encoders):
     parts: list[FusedPart]
     width: int
 
-    @cached_property
+    @property
     def dim(self) -> int:
         return sum(part.encoders.dim for part in self.parts)
 
-    @cached_property
-    def hub_columns(self) -> Sequence[int]:
+    @property
+    def hub_columns(self) -> list[int]:
         ends = np.cumsum([part.encoders.dim for part in self.parts]).tolist()
         return [end - 1 for end, part in zip(ends, self.parts, strict=True) if part.encoders.hub_columns]
 
-    @cached_property
+    @property
     def uses_bridge(self) -> bool:
         return any(part.encoders.uses_bridge for part in self.parts)
 
-    @cached_property
+    @property
     def model_id(self) -> str:
         return compute_model_id(*(np.array([f"{part.encoders.model_id} {part.weight}"]) for part in self.parts))
 
@@ -365,7 +376,7 @@ class PlainEncoders(Encoders):
     is_symmetric = True
     model_id = "plain"
 
-    @cached_property
+    @property
     def dim(self) -> int:
         return self.width
 

@@ -67,17 +67,17 @@ class SiteEncoders(Encoders):
 
     is_symmetric = True
 
-    @cached_property
+    @property
     def width(self) -> int:
         return len(self.projection)
 
-    @cached_property
+    @property
     def dim(self) -> int:
         embedding_width = self.normaliser.blocks[0] if self.embedding_weight else 0
         return self.projection.shape[1] + embedding_width + (1 if self.hubness else 0)
 
-    @cached_property
-    def hub_columns(self) -> Sequence[int]:
+    @property
+    def hub_columns(self) -> list[int]:
         return [self.dim - 1] if self.hubness else []
 
     @cached_property

@@ -8,7 +8,6 @@ It is the one baseline that is not linear: a probe is coded sparsely, mapped by 
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -81,11 +80,11 @@ class SparseEncoders(Encoders):
     dictionaries: Dictionaries
     model_id = "scdl"
 
-    @cached_property
+    @property
     def width(self) -> int:
         return self.linear.width
 
-    @cached_property
+    @property
     def dim(self) -> int:
         return self.dictionaries.gallery_atoms.shape[1]
 

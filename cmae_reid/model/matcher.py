@@ -231,7 +231,7 @@ class Matcher:
             is_sharp[:, None], self.encoders.encode_gallery(features), self.encoders.encode_probe(features)
         )
         codes = np.array(codes, np.float32)
-        codes[:, list(self.encoders.hub_columns)] = 0
+        codes[:, self.encoders.hub_columns] = 0
         return l2_normalise(codes)
 
     @property
