@@ -186,8 +186,10 @@ def adapt(
         after = compute_embedding_error(plain.with_adapters([candidate])(bridge[:count], areas=[0] * count), target)
         if after < (1 - tuning.MIN_ADAPTER_GAIN) * before:
             sets.append(candidate)
-            outcomes.append(f"{1 - after / before:.0%} at {candidate.area:.0f} pixels")
+            outcomes.append(f"{1 - after / before:.0%} for {candidate.area:.0f}-pixel crops")
         else:
-            outcomes.append(f"too little at {candidate.area:.0f} pixels, so those are dropped")
-    log.info("Adapters from %d images cut the held-out error by %s.", len(training), "; ".join(outcomes))
+            outcomes.append(f"at most {tuning.MIN_ADAPTER_GAIN:.0%} for {candidate.area:.0f}-pixel crops (dropped)")
+    log.info(
+        f"Adapters, fitted on {len(training):,} images: validation feature error reduced by {'; '.join(outcomes)}."
+    )
     return backbone.with_adapters(sets)
