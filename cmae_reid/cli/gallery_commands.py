@@ -22,6 +22,7 @@ from cmae_reid.cli.console import (
 from cmae_reid.errors import InputError
 
 if TYPE_CHECKING:
+    from cmae_reid.gallery.search import ProbeResult
     from cmae_reid.workflows.index import IndexResult
 
 DAY_SECONDS = 86_400
@@ -188,7 +189,7 @@ def search(
     exit_on_failures(found.failures)
 
 
-def _print_matches(result: dict[str, Any]) -> None:
+def _print_matches(result: ProbeResult) -> None:
     from cmae_reid.workflows.search import format_heading, format_verdict
 
     titles = {"pid": "Person", "camid": "Camera", "track": "Track", "time": "Time", "key": "Key"}

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -76,6 +77,14 @@ class Source:
             return self
         features = None if self.features is None else self.features[np.array(rows, int)]
         return Source([self.samples[row] for row in rows], features, self.model_id)
+
+    def read_areas(self) -> list[int | None]:
+        """Return each sample's number of pixels, or None for a row of features or an unreadable image."""
+        areas: list[int | None] = [None] * len(self)
+        for row, sample in enumerate(self.samples if self.features is None else ()):
+            with suppress(ImageError):
+                areas[row] = sample.read_area()
+        return areas
 
     def sort_samples(self) -> Source:
         """Return the samples by camera, track and time, so that no result depends on the order of a file's rows."""

@@ -8,7 +8,7 @@ import numpy as np
 from cmae_reid.data.samples import Sample
 from cmae_reid.errors import InputError
 from cmae_reid.gallery.gallery import Gallery
-from cmae_reid.gallery.search import SearchRequest, execute_search
+from cmae_reid.gallery.search import SearchRequest, search_samples
 from cmae_reid.metrics import OPEN_SET_TITLES
 from cmae_reid.model.matcher import Matcher
 
@@ -51,11 +51,15 @@ def measure_open_set(
     rate: float,
     enrolled_count: int | None = None,
     seed: int = 0,
+    *,
+    gallery_areas: Sequence[int | None] | None = None,
+    probe_areas: Sequence[int | None] | None = None,
 ) -> OpenSetResult:
     """Search as `search` does, with each of `groups` of probes, in galleries of `enrolled_count` random people.
 
     By default half of the people in both domains are enrolled, with those who have no probe. Where cameras are known,
-    a search excludes the probe's camera.
+    a search excludes the probe's camera. The areas are each image's number of pixels, which select the evidence for
+    the expected rate.
     """
     groups = [rows for rows in groups if probes[rows[0]].pid is not None]
     enrolled_pids, probe_pids = ({sample.pid for sample in domain if sample.pid} for domain in (gallery, probes))
@@ -72,11 +76,12 @@ def measure_open_set(
     for draw in range(DRAW_COUNT):
         absent = set(np.random.default_rng([seed, draw]).permutation(people)[enrolled_count:].tolist())
         rows = [row for row, sample in enumerate(gallery) if sample.pid is not None and sample.pid not in absent]
-        watch_list = _create_gallery(matcher, [gallery[row] for row in rows], gallery_codes[rows])
+        areas = None if gallery_areas is None else [gallery_areas[row] for row in rows]
+        watch_list = _create_gallery(matcher, [gallery[row] for row in rows], gallery_codes[rows], areas)
         cameras_by_pid: dict[str | None, set[str | None]] = {}
         for row in rows:
             cameras_by_pid.setdefault(gallery[row].pid, set()).add(gallery[row].camid)
-        answers = execute_search(watch_list, matcher, probe_codes, probes, groups, request)
+        answers = search_samples(watch_list, matcher, probe_codes, probes, groups, request, probe_areas)
         for group, answer in zip(groups, answers, strict=True):
             # Scores differ from this margin by the same constant in one draw, so it orders the searches as they do.
             probe, scale = probes[group[0]], np.linalg.norm(probe_codes[group].mean(axis=0))
@@ -97,8 +102,8 @@ def measure_open_set(
     return OpenSetResult(len(cameras_by_pid), next(measured), next(measured), expected, best, np.array(curve))
 
 
-def _create_gallery(matcher: Matcher, samples: Sequence[Sample], codes: np.ndarray) -> Gallery:
+def _create_gallery(matcher: Matcher, samples: Sequence[Sample], codes: np.ndarray, areas: object) -> Gallery:
     gallery = Gallery(matcher.dim)
     pids, camids, tracks = ([getattr(sample, name) for sample in samples] for name in ("pid", "camid", "track"))
-    gallery.add(np.asarray(codes), list(map(str, range(len(samples)))), pids, camids, tracks)
+    gallery.add(np.asarray(codes), list(map(str, range(len(samples)))), pids, camids, tracks, areas=areas)
     return gallery

@@ -89,8 +89,12 @@ class TransitComparison:
     def compute_scores(
         self, probes: Sequence[Sample], gallery: Sequence[Sample], entries: Entries = ALL_ENTRIES
     ) -> Scores:
-        shape, labels = (len(probes), len(gallery)), _collect_labels(probes, gallery, ALL_ENTRIES)
-        return evaluate_distance_blocks(self.compute_distances, shape, *labels)
+        shape = len(probes), len(np.arange(len(gallery))[entries])
+
+        def compute_block(rows: slice) -> np.ndarray:
+            return self.compute_distances(rows)[:, entries]
+
+        return evaluate_distance_blocks(compute_block, shape, *_collect_labels(probes, gallery, entries))
 
 
 Comparison = CodeComparison | DistanceComparison | TransitComparison

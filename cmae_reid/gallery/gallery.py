@@ -5,7 +5,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, cached_property
 from itertools import chain
 from pathlib import Path
@@ -27,6 +27,7 @@ from cmae_reid.gallery.labels import (
     parse_keys,
     parse_labels,
 )
+from cmae_reid.gallery.ranking import Hits, Ranker
 from cmae_reid.gallery.thresholds import ThresholdCalibrator, Thresholds
 from cmae_reid.model.true_matches import View
 from cmae_reid.serialization.atomic_write import StrPath
@@ -50,31 +51,9 @@ if TYPE_CHECKING:
 MAX_TRACK_GAP_SECONDS = 600
 
 
-@dataclass(frozen=True)
-class Hits:
-    """Arrays of shape (probes, k), nearest first. There are fewer columns if the gallery cannot give k.
-
-    Distances are Euclidean, not squared. The other arrays hold objects, with None for what is not known. With a
-    false-match rate, each probe also has a distance in `thresholds`, an expected rate or NaN in `true_match_rates`,
-    and "match", "no match" or "cannot tell" in `verdicts`.
-    """
-
-    keys: np.ndarray
-    distances: np.ndarray
-    pids: np.ndarray
-    camids: np.ndarray
-    tracks: np.ndarray
-    times: np.ndarray
-    thresholds: np.ndarray | None = None
-    true_match_rates: np.ndarray | None = None
-    verdicts: np.ndarray | None = None
-
-    @property
-    def accepted(self) -> np.ndarray:
-        """Whether each hit is under its probe's threshold."""
-        if self.thresholds is None:
-            raise InputError("This search had no false_match_rate, so it has no threshold.")
-        return self.distances < self.thresholds[:, None]
+def check_hit_count(k: Any) -> None:
+    if not isinstance(k, int | np.integer) or k < 1:
+        raise InputError(f"k must be a whole number of at least 1, but is {k!r}.")
 
 
 def _check_dim(dim: Any) -> int:
@@ -436,8 +415,13 @@ class Gallery:
         false_match_rate: float | None = None,
         probe_camid: object = None,
         probe_areas: object = None,
+        other_cameras: bool = False,
+        by_gallery_track: bool = False,
+        transit_times: bool = False,
+        probe_time: Time | Iterable[Time | None] | None = None,
+        matcher: Matcher | None = None,
     ) -> Hits:
-        """The k nearest entries of each of the (probes, dim) codes.
+        """Return the k nearest entries of each of the (probes, dim) codes.
 
         Args:
             by_person: Give only the nearest entry of each person.
@@ -448,51 +432,48 @@ class Gallery:
             false_match_rate: The chance that an impostor's search has a hit in `Hits.accepted`.
             probe_camid, probe_areas: The camera and the number of pixels of all probes or of each, which select the
                 evidence for "no match" and for the true-match rate. The default camera is `own_camid`.
+            other_cameras: Leave out each probe's `probe_camid`.
+            by_gallery_track: Give only the nearest entry of each gallery track.
+            transit_times: Also rank by a site model's delays between cameras, from `probe_camid` and `probe_time`.
+            matcher: The gallery's model, if it has been read already.
         """
-        if not isinstance(k, int | np.integer) or k < 1:
-            raise InputError(f"k must be a whole number of at least 1, but is {k!r}.")
+        check_hit_count(k)
         with self.store.lock_for_searching():
-            codes = self._validate_codes(probes, "probes")
             own_cameras = parse_labels(own_camid)
             if probe_camid is None and len(own_cameras) == 1:
                 probe_camid = own_cameras[0]
-            camids = broadcast_column(probe_camid, "probe_camid", len(codes), "probe")
+            codes = self._validate_codes(probes, "probes")
+            samples = _parse_probe_labels(len(codes), probe_camid, tracks, probe_time)
             areas = parse_areas(probe_areas, "probe_areas", len(codes))
+            _check_probe_labels(samples, other_cameras, transit_times)
             if tracks is not None:
-                groups = _group_by_track_name(tracks, len(codes))
+                groups = group_by_track([Sample("", track=sample.track) for sample in samples])
                 codes, areas = compute_track_means(codes, groups), compute_track_areas(areas, groups)
-                camids = [camids[rows[0]] for rows in groups]
-            search_filter = self._parse_filter(camid, exclude_camid, since, until)
-            search_filter = replace(search_filter, excluded=(*search_filter.excluded, *own_cameras))
-            entries, distances = self.store.search_entries(codes, int(k), by_person, search_filter)
-            thresholds = None
-            if false_match_rate is not None:
-                thresholds = self.compute_thresholds(
-                    codes,
-                    false_match_rate,
-                    probe_camid=camids,
-                    probe_areas=areas,
-                    other_cameras=bool(own_cameras),
-                    camid=camid,
-                    exclude_camid=exclude_camid,
-                    since=since,
-                    until=until,
-                )
-            if (
-                by_person
-                and entries
-                and all(entry.pid is None for entry in chain(entries, self.store.iterate_entries()))
-            ):
+                samples = [_summarise_track([samples[row] for row in rows]) for rows in groups]
+
+            search_filter = self.parse_filter(camid, exclude_camid, since, until)
+            transit_model = (matcher or self.read_matcher("cpu")) if transit_times else None
+            ranker = Ranker(int(k), by_person, by_gallery_track, other_cameras, transit_model)
+            own_filter = replace(search_filter, excluded=(*search_filter.excluded, *own_cameras))
+            hits = ranker.find_hits(self.store, codes, samples, own_filter)
+            if by_person and hits.keys.size and not self._has_labelled_entries(hits):
                 raise InputError("--by-person needs labelled entries, and this gallery has none. Omit the option.")
-        fields = np.array([entry[:5] for entry in entries], object).reshape(*distances.shape, 5)
-        keys, pids, entry_camids, track_names, times = np.moveaxis(fields, 2, 0)
-        hits = Hits(keys, distances, pids, entry_camids, track_names, times)
-        if thresholds is None:
-            return hits
-        verdicts = thresholds.compute_verdicts(distances.min(axis=1, initial=np.inf))
+            if false_match_rate is None:
+                return hits
+
+            views = [View.from_image(sample.camid, area) for sample, area in zip(samples, areas, strict=True)]
+            thresholds = self._get_calibrator(matcher).compute_thresholds(
+                codes, views, false_match_rate, search_filter, other_cameras or bool(own_cameras)
+            )
+        verdicts = thresholds.compute_verdicts(hits.distances.min(axis=1, initial=np.inf))
         return replace(
             hits, thresholds=thresholds.distances, true_match_rates=thresholds.true_match_rates, verdicts=verdicts
         )
+
+    def _has_labelled_entries(self, hits: Hits) -> bool:
+        """Return whether any entry has a pid. The store is scanned only if none of `hits` has one."""
+        pids = chain(hits.pids.flat, (entry.pid for entry in self.store.iterate_entries()))
+        return any(pid is not None for pid in pids)
 
     def compute_thresholds(
         self,
@@ -511,16 +492,14 @@ class Gallery:
         """Return the threshold and the expected true-match rate of each of the (probes, dim) codes.
 
         Args:
-            probe_camid, probe_areas, camid, exclude_camid, since, until: As in `search`.
-            other_cameras: Whether each search leaves out its probe's own camera.
-            matcher: The gallery's model, if it has been read already.
+            probe_camid, probe_areas, other_cameras, camid, exclude_camid, since, until, matcher: As in `search`.
         """
         with self.store.lock_for_searching():
             codes = self._validate_codes(probes, "probes")
             camids = map(format_label, broadcast_column(probe_camid, "probe_camid", len(codes), "probe"))
             areas = parse_areas(probe_areas, "probe_areas", len(codes))
             views = list(map(View.from_image, camids, areas, strict=True))
-            search_filter = self._parse_filter(camid, exclude_camid, since, until)
+            search_filter = self.parse_filter(camid, exclude_camid, since, until)
             calibrator = self._get_calibrator(matcher)
             return calibrator.compute_thresholds(codes, views, false_match_rate, search_filter, other_cameras)
 
@@ -543,7 +522,8 @@ class Gallery:
         with self.store.lock_for_writing():
             self._get_calibrator().save_calibration()
 
-    def _parse_filter(self, camid: object, exclude_camid: object, since: Any, until: Any) -> SearchFilter:
+    def parse_filter(self, camid: object, exclude_camid: object, since: Any, until: Any) -> SearchFilter:
+        """Return the filter for these options of `search`, or raise if the gallery cannot apply it. Hold a lock."""
         cameras = self._parse_cameras(camid), self._parse_cameras(exclude_camid)
         return SearchFilter(*cameras, *self._parse_period(since, until))
 
@@ -588,6 +568,25 @@ def check_recall(recall: float | None) -> float | None:
     return None if recall is None or recall == 1 else float(recall)
 
 
-def _group_by_track_name(tracks: object, probe_count: int) -> list[list[int]]:
-    names = broadcast_column(tracks, "tracks", probe_count, "probe")
-    return group_by_track([Sample("", track=format_label(name)) for name in names])
+def _parse_probe_labels(probe_count: int, camids: object, tracks: object, times: object) -> list[Sample]:
+    """Return a sample for each probe, from one value of each label for all probes or one for each."""
+    camid_column = broadcast_column(camids, "probe_camid", probe_count, "probe")
+    track_column = broadcast_column(tracks, "tracks", probe_count, "probe")
+    time_column = broadcast_column(times, "probe_time", probe_count, "probe")
+    return [
+        Sample("", None, format_label(camid), format_label(track), to_timestamp(time))
+        for camid, track, time in zip(camid_column, track_column, time_column, strict=True)
+    ]
+
+
+def _check_probe_labels(probes: Sequence[Sample], other_cameras: bool, transit_times: bool) -> None:
+    if (other_cameras or transit_times) and any(probe.camid is None for probe in probes):
+        raise InputError("`other_cameras` and `transit_times` need a `probe_camid` for each probe.")
+    if transit_times and any(probe.time is None for probe in probes):
+        raise InputError("`transit_times` needs a `probe_time` for each probe.")
+
+
+def _summarise_track(samples: Sequence[Sample]) -> Sample:
+    """Return the track's first sample, at the midpoint of its times."""
+    times = [sample.time for sample in samples if sample.time is not None]
+    return replace(samples[0], time=(min(times) + max(times)) / 2 if times else None)

@@ -10,6 +10,7 @@ from cmae_reid import tuning
 from cmae_reid.arrays import compute_group_means, l2_normalise
 from cmae_reid.data.samples import Sample
 from cmae_reid.data.tracks import Tracks
+from cmae_reid.gallery.ranking import Ranking, find_shortlists
 from cmae_reid.gallery.score_normaliser import identify_entry
 from cmae_reid.stores.entries import Entry, SearchFilter
 from cmae_reid.stores.store import Store
@@ -20,7 +21,6 @@ LINKED_NEIGHBOURS = 16
 
 Sightings = dict[str | None, dict[tuple[str | None, str | None], list[Entry]]]
 """Each named person's entries, by camera and track."""
-Hits = list[tuple[Entry, float]]
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,13 @@ def run_impostor_searches(
     def identify_person(entry: Entry) -> Hashable:
         return linked_people.get(identify_entry(entry), identify_entry(entry))
 
+    def find_impostor_distance(row: int, shortlist: Ranking) -> float:
+        person = identify_person(probes[row])
+        return next((distance for entry, distance in shortlist if identify_person(entry) != person), np.inf)
+
+    def has_impostor(row: int, shortlist: Ranking) -> bool:
+        return find_impostor_distance(row, shortlist) < np.inf
+
     rows_by_filter = defaultdict(list)
     for row, probe in enumerate(probes):
         own_filter = search_filter
@@ -81,17 +88,10 @@ def run_impostor_searches(
     impostor_distances = np.full(len(probes), np.inf)
     for own_filter, rows in rows_by_filter.items():
         own_filter = own_filter if store.has_entries(own_filter) else search_filter
-        for depth in DEPTHS:
-            unresolved_rows = []
-            for row, hits in zip(rows, _search_entries(store, probe_codes[rows], depth, own_filter), strict=True):
-                person = identify_person(probes[row])
-                impostor = next((distance for hit, distance in hits if identify_person(hit) != person), None)
-                if impostor is None and len(hits) == depth:
-                    impostor = hits[-1][1]  # It bounds the distance, and errs on the strict side.
-                    unresolved_rows.append(row)
-                impostor_distances[row] = np.inf if impostor is None else impostor
-            if not (rows := unresolved_rows):
-                break
+        for row, shortlist in find_shortlists(store, probe_codes, rows, own_filter, DEPTHS, has_impostor).items():
+            impostor_distances[row] = find_impostor_distance(row, shortlist)
+            if np.isinf(impostor_distances[row]) and len(shortlist) == DEPTHS[-1]:
+                impostor_distances[row] = shortlist[-1][1]  # A lower bound, which makes the threshold stricter.
 
     indices: dict[Hashable, int] = {}
     probe_people, entry_people = (
@@ -100,15 +100,6 @@ def run_impostor_searches(
     )
     is_own = probe_people[:, None] == entry_people
     return ImpostorSearches(probe_codes, probe_people, is_own, impostor_distances, bool(linked_people))
-
-
-def _search_entries(store: Store, codes: np.ndarray, depth: int, search_filter: SearchFilter) -> list[Hits]:
-    entries, distances = store.search_entries(codes, depth, False, search_filter)
-    count = distances.shape[1]
-    return [
-        list(zip(entries[index * count : (index + 1) * count], row, strict=True))
-        for index, row in enumerate(distances.tolist())
-    ]
 
 
 def _average_tracks(store: Store, entries: Sequence[Entry], sightings: Sightings) -> tuple[list[Entry], np.ndarray]:

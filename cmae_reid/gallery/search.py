@@ -1,29 +1,25 @@
-"""A search as the commands and the server answer it: ranked matches, a threshold and a verdict for each probe."""
+"""`Gallery.search` for the commands and the server: their options in, and a JSON result for each probe out."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
 from cmae_reid import tuning
-from cmae_reid.data.samples import Sample, compute_track_means
+from cmae_reid.data.samples import Sample
 from cmae_reid.data.times import Time, format_time
 from cmae_reid.errors import InputError
-from cmae_reid.gallery.gallery import Gallery
-from cmae_reid.gallery.labels import compute_track_areas
+from cmae_reid.gallery.gallery import Gallery, check_hit_count
 from cmae_reid.gallery.match_rates import compute_mean_cosine
+from cmae_reid.gallery.ranking import Hits
 from cmae_reid.model.matcher import Matcher
-
-TRANSIT_SHORTLIST = 1000  # Transit times reorder this many of the nearest entries.
-ENTRIES_PER_TRACK, MAX_DEPTH = 8, 16_000  # A search for tracks starts with so many entries each, and goes this deep.
 
 
 @dataclass(frozen=True)
 class SearchRequest:
-    """What to find for each probe. The fields are those of `search`."""
+    """The options that the `search` command and the server share."""
 
     k: int = 10
     by_person: bool = False
@@ -37,14 +33,59 @@ class SearchRequest:
     transit_times: bool = False
 
 
-@dataclass(frozen=True)
-class _Hit:
-    entry: Sample
+class Match(TypedDict):
+    """One ranked entry. An unknown label is absent, and `accepted` needs a false-match rate."""
+
+    key: str
     distance: float
+    pid: NotRequired[str]
+    camid: NotRequired[str]
+    track: NotRequired[str]
+    time: NotRequired[str]
+    accepted: NotRequired[bool]
 
 
-def drop_none_values(values: dict[str, Any]) -> dict[str, Any]:
+class ProbeResult(TypedDict):
+    """The result of one probe, or of one track of probes.
+
+    Attributes:
+        probe, camid: The key and any camera of the probe, or of the track's first image.
+        track, images: For a track, its name and its images' keys.
+        threshold, verdict: Present with a false-match rate.
+        true_match_rate: The share of true matches that is expected under the threshold, if there is evidence for it.
+    """
+
+    matches: list[Match]
+    probe: NotRequired[str]
+    camid: NotRequired[str]
+    track: NotRequired[str]
+    images: NotRequired[list[str]]
+    threshold: NotRequired[float]
+    verdict: NotRequired[str]
+    true_match_rate: NotRequired[float]
+
+
+def drop_none_values(values: dict[str, Any]) -> Any:
     return {name: value for name, value in values.items() if value is not None}
+
+
+def check_gallery_supports(gallery: Gallery, matcher: Matcher, request: SearchRequest) -> None:
+    """Raise for an invalid `k`, filter or false-match rate, before any probe is encoded."""
+    check_hit_count(request.k)
+    with gallery.lock_for_searching():
+        gallery.parse_filter(request.camera, request.exclude_camera, request.since, request.until)
+    if request.false_match_rate is not None:
+        # The least supported rate is known only after calibration, which the search then reuses.
+        gallery.compute_thresholds(
+            np.empty((0, matcher.dim), np.float32),
+            request.false_match_rate,
+            other_cameras=request.other_cameras,
+            camid=request.camera,
+            exclude_camid=request.exclude_camera,
+            since=request.since,
+            until=request.until,
+            matcher=matcher,
+        )
 
 
 def check_request(matcher: Matcher, samples: Sequence[Sample], request: SearchRequest) -> None:
@@ -59,7 +100,7 @@ def check_request(matcher: Matcher, samples: Sequence[Sample], request: SearchRe
             raise InputError(f"{option} needs the time of {sample.key}. Give a manifest with the column time.")
 
 
-def execute_search(
+def search_samples(
     gallery: Gallery,
     matcher: Matcher,
     codes: np.ndarray,
@@ -67,120 +108,70 @@ def execute_search(
     groups: Sequence[list[int]],
     request: SearchRequest,
     areas: Sequence[int | None] | None = None,
-) -> list[dict[str, Any]]:
-    """Return the answer for each group of rows of the samples' (samples, dim) codes: one image, or a track.
+) -> list[ProbeResult]:
+    """Return the result of each of `groups`: the rows of one image, or of a track, in the (samples, dim) `codes`.
 
     `areas` has each sample's number of pixels, where it is known.
     """
     check_request(matcher, samples, request)
-    means = compute_track_means(codes, groups)
-    probes = [_summarise_track([samples[row] for row in rows]) for rows in groups]
+    rows = [row for group in groups for row in group]
     with gallery.lock_for_searching():
         gallery.check_model(matcher)
-        hits = _find_hits(gallery, matcher, means, probes, request)
-        if request.false_match_rate is None:
-            return [{"matches": [_format_hit(hit, None) for hit in own]} for own in hits]
-        thresholds = gallery.compute_thresholds(
-            means,
-            request.false_match_rate,
-            probe_camid=[probe.camid for probe in probes],
-            probe_areas=None if areas is None else compute_track_areas(areas, groups),
-            other_cameras=request.other_cameras,
+        hits = gallery.search(
+            codes[rows],
+            request.k,
+            by_person=request.by_person,
+            by_gallery_track=request.by_gallery_track,
             camid=request.camera,
             exclude_camid=request.exclude_camera,
+            other_cameras=request.other_cameras,
             since=request.since,
             until=request.until,
+            transit_times=request.transit_times,
+            false_match_rate=request.false_match_rate,
+            tracks=[number for number, group in enumerate(groups) for _ in group],
+            probe_camid=[samples[row].camid for row in rows],
+            probe_time=[samples[row].time for row in rows] if request.transit_times else None,
+            probe_areas=None if areas is None else [areas[row] for row in rows],
             matcher=matcher,
         )
-    nearest_distances = np.array([min((hit.distance for hit in own), default=np.inf) for own in hits])
-    verdicts, answers = thresholds.compute_verdicts(nearest_distances), []
-    for row, own in enumerate(hits):
-        threshold, rate = float(thresholds.distances[row]), float(thresholds.true_match_rates[row])
-        answer = {
-            "threshold": threshold,
-            "true_match_rate": None if math.isnan(rate) else rate,
-            "verdict": str(verdicts[row]),
-            "matches": [_format_hit(hit, threshold) for hit in own],
-        }
-        answers.append(drop_none_values(answer))
-    return answers
+    return [_format_result(hits, row) for row in range(len(groups))]
 
 
-def retract_estimate(answer: dict[str, Any]) -> None:
-    """Remove what depends on the true-match evidence from an answer, once its probe is known to have drifted."""
-    answer.pop("true_match_rate", None)
-    if answer["verdict"] == "no match":
-        answer["verdict"] = "cannot tell"
+def _format_result(hits: Hits, row: int) -> ProbeResult:
+    matches = [_format_match(hits, row, column) for column, key in enumerate(hits.keys[row]) if key is not None]
+    if hits.thresholds is None or hits.true_match_rates is None or hits.verdicts is None:
+        return {"matches": matches}
+    threshold, rate = float(hits.thresholds[row]), float(hits.true_match_rates[row])
+    for match in matches:
+        match["accepted"] = match["distance"] < threshold
+    result = {
+        "threshold": threshold,
+        "true_match_rate": None if math.isnan(rate) else rate,
+        "verdict": str(hits.verdicts[row]),
+        "matches": matches,
+    }
+    return drop_none_values(result)
 
 
-def _summarise_track(samples: Sequence[Sample]) -> Sample:
-    times = [sample.time for sample in samples if sample.time is not None]
-    return Sample(samples[0].key, camid=samples[0].camid, time=(min(times) + max(times)) / 2 if times else None)
-
-
-def _find_hits(
-    gallery: Gallery, matcher: Matcher, codes: np.ndarray, probes: Sequence[Sample], request: SearchRequest
-) -> list[list[_Hit]]:
-    """Probes that leave out the same camera are searched together, and deeper until each has k results."""
-    rows_by_camera: dict[str | None, list[int]] = defaultdict(list) if probes else {None: []}
-    for row, probe in enumerate(probes):
-        rows_by_camera[probe.camid if request.other_cameras else None].append(row)
-    found: list[list[_Hit]] = [[] for _ in probes]
-    for own_camera, rows in rows_by_camera.items():
-        depth = request.k * (ENTRIES_PER_TRACK if request.by_gallery_track else 1)
-        if request.transit_times and depth > 0:
-            depth = max(depth, TRANSIT_SHORTLIST)
-        while True:
-            hits = gallery.search(
-                codes[rows],
-                depth,
-                request.by_person and not request.transit_times,
-                request.exclude_camera,
-                camid=request.camera,
-                since=request.since,
-                until=request.until,
-                own_camid=own_camera,
-            )
-            for index, row in enumerate(rows):
-                columns = hits.keys, hits.pids, hits.camids, hits.tracks, hits.times
-                entries = list(map(Sample, *(column[index] for column in columns), strict=True))
-                ranked = list(map(_Hit, entries, hits.distances[index].tolist(), strict=True))
-                found[row] = _select_hits(matcher, probes[row], ranked, request)
-            rows = [row for row in rows if len(found[row]) < request.k]
-            if not rows or hits.keys.shape[1] < depth or depth >= MAX_DEPTH:
-                break
-            depth = min(4 * depth, MAX_DEPTH)
-    return found
-
-
-def _select_hits(matcher: Matcher, probe: Sample, hits: list[_Hit], request: SearchRequest) -> list[_Hit]:
-    """Return the best k, with one for each person or gallery track if that was requested."""
-    if request.transit_times:
-        (bonuses,) = matcher.compute_transit_bonuses([probe], [hit.entry for hit in hits])
-        hits = [hits[index] for index in np.argsort(np.square([hit.distance for hit in hits]) - bonuses, kind="stable")]
-    best: dict[object, _Hit] = {}
-    for hit in hits:
-        name: object = hit.entry.key
-        if request.by_person and hit.entry.pid is not None:
-            name = (hit.entry.pid,)
-        elif request.by_gallery_track and hit.entry.track is not None:
-            name = hit.entry.camid, hit.entry.track
-        best.setdefault(name, hit)
-    return list(best.values())[: request.k]
-
-
-def _format_hit(hit: _Hit, threshold: float | None) -> dict[str, Any]:
-    entry = hit.entry
+def _format_match(hits: Hits, row: int, column: int) -> Match:
+    time = hits.times[row, column]
     match = {
-        "key": entry.key,
-        "distance": hit.distance,
-        "pid": entry.pid,
-        "camid": entry.camid,
-        "track": entry.track,
-        "time": None if entry.time is None else format_time(entry.time),
-        "accepted": None if threshold is None else hit.distance < threshold,
+        "key": hits.keys[row, column],
+        "distance": float(hits.distances[row, column]),
+        "pid": hits.pids[row, column],
+        "camid": hits.camids[row, column],
+        "track": hits.tracks[row, column],
+        "time": None if time is None else format_time(time),
     }
     return drop_none_values(match)
+
+
+def retract_estimate(result: ProbeResult) -> None:
+    """Remove what depends on the true-match evidence from `result`, once its probe is known to have drifted."""
+    result.pop("true_match_rate", None)
+    if result["verdict"] == "no match":
+        result["verdict"] = "cannot tell"
 
 
 def describe_drift(matcher: Matcher, codes: np.ndarray) -> str | None:

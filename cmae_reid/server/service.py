@@ -17,7 +17,7 @@ from cmae_reid.gallery.enrolment import enrol_entry
 from cmae_reid.gallery.gallery import Gallery
 from cmae_reid.gallery.kept_images import find_image_path
 from cmae_reid.gallery.maintenance import describe_erasure
-from cmae_reid.gallery.search import SearchRequest, describe_drift, execute_search, retract_estimate
+from cmae_reid.gallery.search import SearchRequest, describe_drift, retract_estimate, search_samples
 from cmae_reid.gallery.summary import GalleryListing, summarise_gallery
 from cmae_reid.model.matcher import Domain, Matcher
 from cmae_reid.parallel import get_cpu_count
@@ -138,10 +138,11 @@ class GalleryService:
         matcher = self.matcher
         codes, areas, warnings = self._encode_uploads(matcher, uploads, "probe", probe.camid)
         groups = [list(range(len(codes)))]
-        (result,) = execute_search(self.gallery, matcher, codes, [probe] * len(codes), groups, query, areas)
+        (found,) = search_samples(self.gallery, matcher, codes, [probe] * len(codes), groups, query, areas)
         if query.false_match_rate is not None and (drift := self._detect_drift(matcher, codes.mean(axis=0))):
             warnings.append(drift)
-            retract_estimate(result)
+            retract_estimate(found)
+        result: dict[str, Any] = dict(found)
         if warnings:
             result["warnings"] = warnings
         if query.since is not None or query.until is not None:

@@ -85,7 +85,15 @@ def evaluate(
     for name, codes in comparisons.items() if false_match_rate else ():
         assert false_match_rate
         open_set[name] = measure_open_set(
-            matchers[name], gallery_source.samples, codes.gallery, queries, codes.probes, groups, false_match_rate
+            matchers[name],
+            gallery_source.samples,
+            codes.gallery,
+            queries,
+            codes.probes,
+            groups,
+            false_match_rate,
+            gallery_areas=gallery_source.read_areas(),
+            probe_areas=probe_source.read_areas(),
         )
     if by_track:
         comparisons = {name: comparison.average_tracks(tracked) for name, comparison in comparisons.items()}

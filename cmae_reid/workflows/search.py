@@ -22,12 +22,14 @@ from cmae_reid.gallery.gallery import Gallery
 from cmae_reid.gallery.kept_images import find_image_path
 from cmae_reid.gallery.labels import to_list
 from cmae_reid.gallery.search import (
+    ProbeResult,
     SearchRequest,
+    check_gallery_supports,
     check_request,
     describe_drift,
     drop_none_values,
-    execute_search,
     retract_estimate,
+    search_samples,
 )
 from cmae_reid.model.encoding import encode_source
 from cmae_reid.model.matcher import Matcher
@@ -45,13 +47,10 @@ MAX_RATE_SPREAD = 0.05  # Results whose true-match rates differ by more have no 
 
 @dataclass(frozen=True)
 class SearchResult:
-    """The answer of `search`.
+    """The result of `search`.
 
     Attributes:
-        results: For each probe, {"probe": key, "matches": [{"key", "distance", ...}, ...]}. A match also has "pid",
-            "camid", "track", "time" and "accepted" where they are known. A result has the probe's "camid", if known.
-            With a false-match rate it has its "threshold", its "verdict" and any "true_match_rate". That of a track has
-            its "track" and "images", of which the first is the "probe".
+        results: A `ProbeResult` for each readable probe or track, in the order of the sources.
         failures: A message for each image that could not be read.
         true_match_rate: The share of true matches that is expected to pass, if the results all state about the same.
         untimed_count: The number of entries that `since` or `until` excluded because they have no time.
@@ -61,7 +60,7 @@ class SearchResult:
         device: Where the probes were encoded, if they are images.
     """
 
-    results: list[dict[str, Any]]
+    results: list[ProbeResult]
     failures: list[str]
     true_match_rate: float | None = None
     untimed_count: int = 0
@@ -120,7 +119,7 @@ def load_entry_thumbnail(path: StrPath) -> str | None:
         return None
 
 
-def format_heading(result: dict[str, Any]) -> str:
+def format_heading(result: ProbeResult) -> str:
     """What was searched for."""
     if "track" not in result:
         return result["probe"]
@@ -128,7 +127,7 @@ def format_heading(result: dict[str, Any]) -> str:
     return f"Track {result['track']}{camera}, {len(result['images']):,} image(s) from {result['probe']}"
 
 
-def format_verdict(result: dict[str, Any]) -> str | None:
+def format_verdict(result: ProbeResult) -> str | None:
     """In words, if there is a threshold to judge by."""
     if "threshold" not in result:
         return None
@@ -168,18 +167,6 @@ def _encode_sources(matcher: Matcher, sources: Sequence[Source]) -> tuple[dict[i
     return codes, failures
 
 
-def _read_areas(sources: Sequence[Source]) -> list[int | None]:
-    """Return each sample's number of pixels, or None for a row of features or an unreadable image."""
-    areas: list[int | None] = []
-    for source in sources:
-        for sample in source.samples:
-            try:
-                areas.append(sample.read_area() if source.features is None else None)
-            except ImageError:
-                areas.append(None)
-    return areas
-
-
 def _fill_cameras(source: Source, camid: str | None) -> Source:
     if camid is None:
         return source
@@ -216,7 +203,7 @@ def _group_probes(sources: Sequence[Source], by_track: bool) -> list[list[int]]:
     return list(tracks.values())
 
 
-def _describe_probe(samples: Sequence[Sample], by_track: bool) -> dict[str, Any]:
+def _describe_probe(samples: Sequence[Sample], by_track: bool) -> Any:
     first = samples[0]
     if not by_track or first.track is None:
         return drop_none_values({"probe": first.key, "camid": first.camid})
@@ -265,8 +252,7 @@ def search(
     query = SearchRequest(k, by_person, *filters, false_match_rate, other_cameras, by_gallery_track, transit_times)
     with open_gallery(gallery, "gallery") as opened:
         matcher = opened.read_matcher(device)
-        no_codes = np.empty((0, matcher.dim), np.float32)
-        execute_search(opened, matcher, no_codes, [], [], query)  # Refuses a wrong option before the work.
+        check_gallery_supports(opened, matcher, query)
         probe_sources = _read_probes(sources, layout, probe_camera)
         samples = [sample for source in probe_sources for sample in source.samples]
         if by_track and all(sample.track is None for sample in samples):
@@ -281,8 +267,8 @@ def search(
             for group in _group_probes(probe_sources, by_track)
             if (kept := [row for row in group if row in code_at])
         ]
-        areas = _read_areas(probe_sources) if false_match_rate else None
-        answers = execute_search(opened, matcher, codes, samples, groups, query, areas)
+        areas = [area for source in probe_sources for area in source.read_areas()] if false_match_rate else None
+        answers = search_samples(opened, matcher, codes, samples, groups, query, areas)
         untimed_count = 0 if since is None and until is None else opened.count_untimed()
         matched = opened.find_entries({match["key"] for answer in answers for match in answer["matches"]})
     location = gallery.location if isinstance(gallery, Gallery) else gallery
