@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import product
 
 import numpy as np
 import pytest
@@ -7,7 +8,8 @@ from PIL import Image
 from scipy.spatial.distance import cdist
 
 from cmae_reid import CMAE, Matcher
-from cmae_reid.data.degrade import MLR
+from cmae_reid.data.degrade import MLR, Degradation
+from cmae_reid.data.synthetic import draw_pedestrian
 from cmae_reid.datasets.public import load_viper
 from cmae_reid.evaluation.protocol import Method
 from cmae_reid.features.extractor import Extractor
@@ -66,6 +68,19 @@ def test_evaluate_command_equals_reference_scorer(cli, image_directory, model_fi
     page = (tmp_path / "report.html").read_text()
     assert "&lt;b&gt;weak" in page
     assert page.count('src="data:') > 20
+
+
+@pytest.mark.slow
+def test_evaluate_states_expected_rate_of_image_model(tmp_path):
+    for name, people in {"train": range(60), "test": range(60, 120)}.items():
+        for person, camera in product(people, range(4)):
+            domain, image = ("gallery", "probes")[camera % 2], draw_pedestrian(person, camera)
+            (directory := tmp_path / name / domain / f"p{person}").mkdir(parents=True, exist_ok=True)
+            Image.fromarray(Degradation(4).shrink(image) if camera % 2 else image).save(directory / f"{camera}.png")
+    fit(tmp_path / "train/gallery", tmp_path / "train/probes", descriptors=["stripes"], out=tmp_path / "model")
+    evaluated = evaluate(tmp_path / "model", tmp_path / "test/gallery", tmp_path / "test/probes", false_match_rate=0.3)
+    result = evaluated.open_set["cmae"]
+    assert result.expected_true_match_rate == pytest.approx(result.true_match_rate, abs=0.15)
 
 
 def test_evaluate_refuses_invalid_input(assert_refused, image_directory, model_file):
