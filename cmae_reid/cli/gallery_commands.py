@@ -50,7 +50,7 @@ def index(
     """Add new and changed images to a gallery, or remove entries."""
     from cmae_reid.gallery.gallery import Gallery
     from cmae_reid.gallery.maintenance import calibrate_if_needed
-    from cmae_reid.workflows import upkeep
+    from cmae_reid.workflows import maintenance
 
     before = _compute_cutoff(remove_before, keep_days)
     removing = bool(remove or remove_person or remove_folder) or before is not None
@@ -76,9 +76,9 @@ def index(
         print_message(f"{_format_counts(done)}; {out} has {done.entries:,}.")
         failures = done.failures
     elif prune:
-        print_message(f"{upkeep.prune(out):,} pruned from {out}.")
+        print_message(f"{maintenance.prune(out):,} pruned from {out}.")
     if removing:
-        count = upkeep.remove(
+        count = maintenance.remove(
             out, remove or (), remove_person or (), folders=remove_folder or (), before=before, dry_run=dry_run
         )
         if dry_run:

@@ -63,7 +63,7 @@ def _find_earlier_enrolment(gallery: Gallery, entry: Entry) -> Entry | None:
 def _check_admitted(gallery: Gallery, entry: Entry, readmit: bool) -> None:
     if readmit:
         gallery.readmit([entry])
-    elif not all(gallery.are_admitted([entry])):
+    elif not all(gallery.check_tombstones([entry])):
         raise EnrolmentConflictError("readmit: This key, image or person was removed before. Set it to enrol them.")
 
 

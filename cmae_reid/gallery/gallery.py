@@ -63,10 +63,10 @@ def _check_dim(dim: Any) -> int:
 
 
 class Gallery:
-    """Gallery codes under unique keys. Any number of threads may use one.
+    """Gallery codes under unique keys. It is thread-safe.
 
     Search is exact unless `recall` is given. Then a compressed scan finds that share of the true ten nearest, once
-    its effort has been measured on probe codes: those given to `calibrate`, or else the first ones searched for.
+    its parameters are tuned on probe codes: those given to `calibrate`, or else the first ones searched for.
     """
 
     store: Store
@@ -80,9 +80,9 @@ class Gallery:
 
     @classmethod
     def open(cls, location: StrPath, dim: int | None = None) -> Self:
-        """A file or `milvus://HOST:PORT/COLLECTION`, to which each change is written at once.
+        """Open a file or `milvus://HOST:PORT/COLLECTION`, to which each change is written at once.
 
-        It sees what other writers do. With `dim`, the first change makes the gallery if there is none.
+        Other writers' commits are visible. With `dim`, the first write creates the gallery if it does not exist.
         """
         gallery = cls.__new__(cls)
         gallery.store = open_store(location, None if dim is None else _check_dim(dim))
@@ -90,7 +90,7 @@ class Gallery:
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
-        """A file that this gallery writes only in `save`. It follows other writers until its own first change."""
+        """Open a file that only `save` writes. Other writers' commits are visible until the first local change."""
         if is_milvus(path):
             return cls.open(path)
         gallery = cls.__new__(cls)
@@ -153,7 +153,7 @@ class Gallery:
 
     @property
     def effort(self) -> SearchParameters | None:
-        """What calibration chose and the recall that it measured. None while search is exact for want of it."""
+        """The calibrated search parameters and their measured recall. None if uncalibrated, so that search is exact."""
         with self.store.lock_for_reading():
             return self.store.effort
 
@@ -209,7 +209,7 @@ class Gallery:
             return sorted(self.store.iterate_entries(), key=lambda entry: entry.key)
 
     def require_model(self, model_id: str | None) -> None:
-        """Refuse another model. Plain arrays, which name no model, are taken on trust."""
+        """Raise if `model_id` differs from the gallery's. None, as for a plain array, is accepted."""
         if model_id and self.model_id not in (None, model_id):
             raise InputError(
                 f"This gallery was made by model {self.model_id}, not {model_id}, and their codes cannot be compared. "
@@ -217,7 +217,7 @@ class Gallery:
             )
 
     def check_model(self, matcher: Matcher) -> None:
-        """Refuse a matcher whose codes do not belong here."""
+        """Raise if the matcher's id or dimension differs from the gallery's."""
         self.require_model(matcher.encoders.model_id)
         if matcher.dim != self.dim:
             raise InputError(f"This gallery has codes of {self.dim} values, but the model's have {matcher.dim}.")
@@ -231,11 +231,11 @@ class Gallery:
                 self.store.settings.update(model_id=matcher.encoders.model_id, has_model=True)
 
     def model_file(self) -> SavedFile:
-        """The model inside, as `storage.load` gives a model file."""
+        """Return the stored model, as `load_model_file` does."""
         return self.store.read_model_file()
 
     def read_matcher(self, device: str = "auto") -> Matcher:
-        """The model inside, on `device`."""
+        """Return the stored model, on `device`."""
         from cmae_reid.model.matcher import Matcher
 
         return Matcher.from_file(self.model_file()).to_device(device)
@@ -330,7 +330,7 @@ class Gallery:
         return self.store.find_entries("digest", [entry.digest for entry in entries if entry.digest])
 
     def erase_entries(self, entries: Sequence[Entry], people: Sequence[str] = (), expired: Sequence[Entry] = ()) -> int:
-        """Remove `entries` and `expired`, and keep them and any new image of `people` out of a later `index`."""
+        """Remove `entries` and `expired`, and add tombstones for them and for `people`."""
         keys = {entry.key for entry in chain(entries, expired)}
         if not keys:
             return 0
@@ -350,7 +350,7 @@ class Gallery:
         return len(keys)
 
     def delete_entries(self, keys: Sequence[str]) -> None:
-        """Remove these entries from storage, without keeping them out of a later `index`."""
+        """Remove these entries from storage, without adding tombstones."""
         with self.store.lock_for_writing():
             self.drop_training_codes()
             enrolments = self.find_entries(key for key in keys if kept_images.DIRECTORY_SUFFIX in key)
@@ -379,16 +379,16 @@ class Gallery:
         with self.store.lock_for_reading():
             return self.store.count_untimed()
 
-    def are_admitted(self, entries: Sequence[Entry]) -> list[bool]:
-        """For each entry, whether neither it nor its person has been erased."""
-        marks = [list_identifying_tags(entry) for entry in entries]
+    def check_tombstones(self, entries: Sequence[Entry]) -> list[bool]:
+        """Return True for each entry that matches no tombstone of its own or of its person."""
+        tag_lists = [list_identifying_tags(entry) for entry in entries]
         with self.store.lock_for_reading():
-            tombstoned = set(self.store.find_tombstones(np.array(list(chain(*marks)), np.int64)).tolist())
-        return [tombstoned.isdisjoint(numbers) for numbers in marks]
+            tombstoned = set(self.store.find_tombstones(np.array(list(chain(*tag_lists)), np.int64)).tolist())
+        return [tombstoned.isdisjoint(tags) for tags in tag_lists]
 
     def readmit(self, entries: Sequence[Entry]) -> None:
-        """Let these entries and their people in again."""
-        if not all(self.are_admitted(entries)):
+        """Remove the tombstones of these entries and their people."""
+        if not all(self.check_tombstones(entries)):
             with self.store.lock_for_writing():
                 self.store.remove_tombstones(np.array(list(chain(*map(list_identifying_tags, entries))), np.int64))
 
@@ -528,7 +528,7 @@ class Gallery:
         return SearchFilter(*cameras, *self._parse_period(since, until))
 
     def _parse_cameras(self, provided: object) -> tuple[str, ...]:
-        """A camera that no entry has is most likely a slip, which would change the answer without a word."""
+        """Return the camera names. Raise for one that no entry has, since a typo would silently change the results."""
         cameras: list[str] = []
         for text in parse_labels(provided):
             listed = "," in text and not self.store.has_entries(SearchFilter(cameras=(text,)))
@@ -562,7 +562,7 @@ def _is_same_recording(first: Entry, second: Entry) -> bool:
 
 
 def check_recall(recall: float | None) -> float | None:
-    """None for an exact search, which is what a recall of 1 asks for."""
+    """Validate `recall`, and return it, or None for an exact search, which a recall of 1 selects."""
     if recall is not None and not 0 < recall <= 1:
         raise InputError(f"recall must be above 0 and at most 1, as in 0.95, but is {recall}.")
     return None if recall is None or recall == 1 else float(recall)

@@ -1,4 +1,4 @@
-"""A gallery's entries as probes: each searches the gallery, and its nearest other person plays the false match."""
+"""Impostor searches: each sampled entry is a probe, and the nearest entry of another person is its false match."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -15,7 +15,7 @@ from cmae_reid.gallery.score_normaliser import identify_entry
 from cmae_reid.stores.entries import Entry, SearchFilter
 from cmae_reid.stores.store import Store
 
-DEPTHS = 48, 512  # A search goes deeper until it meets another person.
+DEPTHS = 48, 512  # The shortlist is widened until it has another person.
 MAX_TRACK_CROPS = 16
 LINKED_NEIGHBOURS = 16
 

@@ -78,7 +78,7 @@ def _read_stamp(path: str) -> str:
 
 
 def _create_entry(sample: Sample, features: np.ndarray | None, known: Entry | None, added: float) -> Entry:
-    """A file is hashed only if its size or date has changed. One that cannot be read gets no digest."""
+    """Return the sample's entry. A file is hashed only if its stamp has changed, and has no digest if unreadable."""
     stamp = digest = area = None
     if features is not None:
         digest = hash_bytes(features.tobytes())
@@ -92,7 +92,7 @@ def _create_entry(sample: Sample, features: np.ndarray | None, known: Entry | No
                 digest = unchanged.digest if unchanged else hash_file(sample.key)
                 area = unchanged.area if unchanged and unchanged.area else sample.read_area()
         except OSError, ImageError:
-            pass  # Decoding it will give the reason.
+            pass  # Decoding reports the error.
     return Entry(sample.key, sample.pid, sample.camid, sample.track, sample.time, added, stamp, digest, area=area)
 
 
@@ -141,9 +141,9 @@ class Indexer:
         self.result = IndexResult()
         self.copy_count = 0
         self.replace_labels = False
-        """Whether a label that the source lacks is to be taken off an entry."""
+        """Whether to clear an entry's labels that the source lacks."""
         self.added_at: dict[str, float | None] = {}
-        """For entries that come from another gallery, and keep their age."""
+        """The original `added` time of each entry that comes from another gallery."""
         self.feature_file_digest: str | None = None
         self._copied_images: list[Path] = []
 
@@ -162,7 +162,7 @@ class Indexer:
         if earlier.digest not in (entry.digest, compute_fallback_digest(entry), None):
             return entry
         names = ("time",) if self.replace_labels else ("pid", "camid", "track", "time")
-        # A label that a directory gave does not follow the image out of that directory.
+        # A label that equals a directory's name is dropped when the image leaves that directory.
         left_directories = set(earlier.key.split(os.sep)[:-1]) - set(entry.key.split(os.sep)[:-1])  # noqa: PTH206
         kept = {
             name: getattr(earlier, name)
@@ -172,7 +172,7 @@ class Indexer:
         return entry._replace(**kept, added=earlier.added if earlier.digest else entry.added)
 
     def _find_moved_entries(self, entries: Sequence[Entry]) -> dict[str, Entry]:
-        """For each new key, an entry of the same content whose file has gone, or is this very file by another path."""
+        """Map each new key to an entry with the same digest whose file is missing, or resolves to the same path."""
         digests = {entry.key: (entry.digest, compute_fallback_digest(entry)) for entry in entries if entry.digest}
         with self.gallery.store.lock_for_reading():
             similar = self.gallery.store.find_entries(
@@ -206,7 +206,7 @@ class Indexer:
         )
 
     def _plan_changes(self, source: Source) -> tuple[dict[int, _Change], list[_Change]]:
-        """The changes that need a new code, under their rows of the source, and those that do not."""
+        """Return the changes that need a new code, keyed by their row in `source`, and those that do not."""
         known, now = self._find_by_key(sample.key for sample in source.samples), round(time.time(), 3)
         entries = []
         for row, sample in enumerate(source.samples):
@@ -236,7 +236,7 @@ class Indexer:
 
     def _select_admitted(self, changes: Sequence[_Change]) -> list[int]:
         """Return the indices of the changes that match no tombstone."""
-        admitted = self.gallery.are_admitted([change.entry for change in changes])
+        admitted = self.gallery.check_tombstones([change.entry for change in changes])
         self.result.kept_out += admitted.count(False)
         return [index for index, passes in enumerate(admitted) if passes]
 
@@ -252,7 +252,7 @@ class Indexer:
             self.result.changed += 1
 
     def _write_changes(self, changes: Sequence[_Change], codes: np.ndarray | None = None) -> None:
-        """One transaction. Without codes, each entry keeps the earlier one's."""
+        """Write the changes in one transaction. Without `codes`, each entry keeps its previous code."""
         store = self.gallery.store
         with store.lock_for_writing():
             self.gallery.attach(self.matcher)
@@ -272,7 +272,7 @@ class Indexer:
             self._count_change(changes[index])
 
     def _encode_changes(self, source: Source, changes: dict[int, _Change]) -> None:
-        """What is done is written now and then, and at an error or Ctrl-C."""
+        """Encode the changed rows, and commit them at each checkpoint and after an exception."""
         pending: list[tuple[list[_Change], np.ndarray]] = []
 
         def write_pending_changes() -> None:
@@ -314,7 +314,7 @@ class Indexer:
             self._record_source_roots(map(compute_directory_tag, _find_source_roots(Path.cwd(), source.samples)))
 
     def add_path(self, path: Path, layout: str | None) -> None:
-        """Part of a directory that was indexed before gets the labels that it would get as part of the whole."""
+        """Add a directory or a file. A path below an indexed directory is labelled with that directory's layout."""
         with self.gallery.store.lock_for_reading():
             directories = self.gallery.store.settings["folders"]
         above = dict.fromkeys(
@@ -363,13 +363,13 @@ class Indexer:
     def _delete_erased_entries(self, source_keys: set[str], source: Gallery) -> None:
         """Delete what an earlier rebuild copied and `source` has erased since."""
         candidates = [entry for entry in self.gallery.entries() if entry.key not in source_keys]
-        is_admitted = source.are_admitted(candidates)
+        is_admitted = source.check_tombstones(candidates)
         if erased := [entry.key for entry, admitted in zip(candidates, is_admitted, strict=True) if not admitted]:
             self.gallery.delete_entries(erased)
             log.info(f"{len(erased):,} entries were erased from the source, and are now erased here too.")
 
     def add_gallery(self, old: Gallery) -> None:
-        """Under the same model its codes are copied. Under another, its images are encoded again."""
+        """Add the entries of `old`. Its codes are copied if the model is the same, or else its images are encoded."""
         with old.store.lock_for_reading():
             entries, tombstoned, layouts = old.entries(), old.store.find_tombstones(), old.store.settings["folders"]
             source_roots = old.store.settings.get("source_roots", [])

@@ -32,14 +32,14 @@ def is_file_missing(entry: Entry) -> bool:
 
 
 def _list_path_variants(path: StrPath) -> list[str]:
-    """The keys that a path may have, with none, some or all of its links followed."""
+    """Return the keys that `path` may have, with none, some or all of its symlinks resolved."""
     provided = Path(path)
     forms = os.path.abspath(provided), provided.parent.resolve() / provided.name, provided.resolve()  # noqa: PTH100
     return [os.fspath(path), *map(str, forms)]
 
 
 def _find_entries_under(gallery: Gallery, directory: StrPath) -> list[Entry]:
-    """The entries of a directory's images, or of a file's rows without keys."""
+    """Return the entries of a directory's images, or of a feature file's rows that have default keys."""
     starts = tuple(form.rstrip(os.sep) + end for form in _list_path_variants(directory) for end in (os.sep, "#"))
     with gallery.store.lock_for_reading():
         found = [entry for entry in gallery.store.iterate_entries() if entry.key.startswith(starts)]
@@ -48,7 +48,7 @@ def _find_entries_under(gallery: Gallery, directory: StrPath) -> list[Entry]:
 
 
 def _find_expired(gallery: Gallery, cutoff: float) -> list[Entry]:
-    """An entry with no time, or with only an offset in its video, counts from when it was added."""
+    """Return the entries from before `cutoff`. `added` is used where `time` is None or an offset in a video."""
     expired = []
     with gallery.store.lock_for_reading():
         for entry in gallery.store.iterate_entries():

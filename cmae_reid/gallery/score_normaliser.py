@@ -1,4 +1,4 @@
-"""The probe's side of score normalisation: a match must stand out from the people who rank next."""
+"""Probe-side score normalisation: a similarity is taken relative to those of the people who rank next."""
 
 from collections.abc import Hashable, Sequence
 

@@ -15,7 +15,7 @@ def _format_optional_time(seconds: float | None) -> str | None:
 
 
 def summarise_gallery(gallery: Gallery) -> dict[str, Any]:
-    """What a gallery can tell without reading its entries."""
+    """Return the gallery's statistics that need no scan of its entries."""
     with gallery.store.lock_for_reading():
         settings, effort = gallery.store.settings, gallery.effort
         return {

@@ -1,4 +1,4 @@
-"""Is this person in the gallery at all? A threshold for a chosen false-match rate, from the gallery as it is now.
+"""Open-set thresholds for a requested false-match rate, calibrated on the gallery's current entries.
 
 A sample of the entries searches the other people's entries, as impostors would. The threshold is a quantile of their
 best scores, with a conformal margin. It assumes nothing about how alike the entries are, or how many show one person.
@@ -46,8 +46,8 @@ class GalleryCalibration:
     Attributes:
         impostor_scores: Each calibration search's best score among other people, in descending order.
         weights: Their shares, which are equal for each person and sum to 1.
-        cohort_scores: The best score of each of the model's stand-ins for far probes. It may be empty.
-        margin: The share of the rate that is aimed at.
+        cohort_scores: The best score of each of the model's anonymous probe codes. It may be empty.
+        margin: The target rate, as a fraction of the requested one.
     """
 
     impostor_scores: np.ndarray
@@ -89,7 +89,7 @@ class GalleryCalibration:
             )
         passing_count = int(np.searchsorted(np.cumsum(self.weights), self.margin * allowed_share, side="right"))
         score = float(self.impostor_scores[min(passing_count, len(self.weights) - 1)])
-        # A search that met no other person says nothing about impostors, so no entry is accepted on its evidence.
+        # A search that found no other person has no impostor score, so the threshold accepts nothing.
         return score if math.isfinite(score) else math.inf
 
     def to_json(self) -> list[Any]:

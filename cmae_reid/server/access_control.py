@@ -1,4 +1,4 @@
-"""Who may ask, and how much they may send. A request is turned away before its body is read."""
+"""Authentication, origin checks and the size limit. A request is rejected before its body is read."""
 
 import secrets
 
@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 MAX_REQUEST_BYTES = 16 << 20
-OPEN_PATHS = ("/", "/health", "/docs", "/openapi.json")  # They tell nothing of what the gallery holds.
+OPEN_PATHS = ("/", "/health", "/docs", "/openapi.json")  # These responses contain no gallery data.
 
 
 def _is_cross_origin(headers: Headers) -> bool:

@@ -53,7 +53,7 @@ _POLICY = (
 
 
 class SearchOptions(BaseModel):
-    """A misspelt filter is refused, since passing over it would change the answer."""
+    """Unknown parameters are rejected, since ignoring a misspelt filter would change the results."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -116,7 +116,7 @@ class Mark(BaseModel):
 
 
 class Labels(BaseModel):
-    """What is not known is left out."""
+    """An entry's labels. Unknown ones are omitted."""
 
     key: str
     pid: str | None = None
@@ -141,7 +141,7 @@ class Matches(BaseModel):
 
 
 class _JsonResponse(JSONResponse):
-    """In ASCII, because a file's name need not be valid Unicode. Browsers are not to keep it."""
+    """Uncacheable JSON, in ASCII because a file name need not be valid Unicode."""
 
     def __init__(self, content: Any, status_code: int = 200) -> None:
         super().__init__(content, status_code, {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"})
@@ -177,7 +177,7 @@ def create_app(gallery: Gallery, token: str, links: StrPath | None = None, devic
         redoc_url=None,
         # Spans and logs would give the token, names and uploads to any OpenTelemetry provider in the process.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
-        dependencies=[Depends(HTTPBearer(auto_error=False))],  # For the docs. The guard checks it.
+        dependencies=[Depends(HTTPBearer(auto_error=False))],  # For the docs. The middleware checks the token.
     )
     app.state.service = service
     app.add_middleware(AccessControlMiddleware, token=token)

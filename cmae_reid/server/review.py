@@ -17,9 +17,9 @@ MAX_ROUTE_TRACKS = 200
 
 
 class LinkReview:
-    """The output directory of `link`, which it follows when `link` is run again.
+    """The output directory of `link`. It is reloaded when `link` is run again.
 
-    Any number of threads may call it, and any number of processes may review one directory.
+    It is thread-safe, and several processes may review one directory.
     """
 
     def __init__(self, directory: StrPath) -> None:
@@ -48,7 +48,7 @@ class LinkReview:
             self._load_tracks()
 
     def _list_pairs(self) -> dict[frozenset[TrackName], tuple[int, int]]:
-        """Pair each track, the least sure first, with its person's surest other track or else with its rival."""
+        """Pair each track, by ascending score, with its person's best other track or else with its nearest negative."""
         records, names = self._records, self._tracks.names
         pairs: dict[frozenset[TrackName], tuple[int, int]] = {}
         surest = {
@@ -73,7 +73,7 @@ class LinkReview:
         }
 
     def get_next_pair(self, skip_count: int) -> dict[str, Any]:
-        """Return the least sure pair that has no mark, after `skip_count` such pairs, and the progress."""
+        """Return the unmarked pair with the lowest score, after `skip_count` such pairs, and the progress."""
         with self._lock:
             self._reload_if_changed()
             marks = [*self._read_feedback().list_pairs(), *self._extra_feedback.pairs]

@@ -1,4 +1,4 @@
-"""What the server does, apart from HTTP. Any number of threads may call it."""
+"""The server's operations, independent of HTTP. They are thread-safe."""
 
 import io
 import threading
@@ -26,7 +26,7 @@ from cmae_reid.workflows.search import load_entry_thumbnail
 
 MAX_IMAGES = 64
 MAX_LISTED_PEOPLE = 2000
-RECENT_SEARCH_COUNT = 50  # Their codes are kept in memory, to notice a change of camera.
+RECENT_SEARCH_COUNT = 50  # Their codes are kept in memory, to detect drift.
 MAX_PIXELS = 16_000_000  # In one request. A small file can hold a huge image.
 
 Upload = tuple[str, bytes]
@@ -34,7 +34,7 @@ Upload = tuple[str, bytes]
 
 
 class RequestTooLargeError(InputError):
-    """A request is past a stated limit."""
+    """A request exceeds a documented limit."""
 
 
 class ErasureConflictError(InputError):
@@ -45,7 +45,7 @@ def _count_upload_pixels(data: bytes) -> int:
     try:
         return read_image_area(io.BytesIO(data))  # type: ignore[arg-type]
     except ImageError:
-        return 0  # Decoding it will give the reason, under the upload's name.
+        return 0  # Decoding reports the error, with the upload's name.
 
 
 def _decode_uploads(uploads: Sequence[Upload]) -> list[np.ndarray]:
@@ -76,14 +76,14 @@ class GalleryService:
             raise InputError("serve takes images, but this gallery's model was fitted on precomputed features.")
         self._encode_pool = ThreadPoolExecutor(get_cpu_count())  # More threads would only take more memory.
         gallery.delete_erased_images()
-        # So that the first client does not wait for code to be compiled, or for the index to be read.
+        # Warm up, so that the first request does not pay for compilation or for loading the index.
         noise = np.random.default_rng(0).integers(256, size=(64, 24, 3), dtype=np.uint8)
         cameras = self._matcher.encoders.cameras[:1] or None
         gallery.search(self._matcher.encode_batch([noise], "probe", cameras))
 
     @property
     def matcher(self) -> Matcher:
-        """A gallery that was rebuilt under a new model may have taken the file's place."""
+        """The gallery's model. It is reloaded if a gallery with another model has replaced the file."""
         with self.gallery.lock_for_searching():
             if self.gallery.model_id != self._matcher.encoders.model_id:
                 self._matcher = self.gallery.read_matcher(self._device)
@@ -134,7 +134,7 @@ class GalleryService:
     def search_uploads(
         self, uploads: Sequence[Upload], probe: Sample, query: SearchRequest, thumbnails: bool
     ) -> dict[str, Any]:
-        """One ranked list for the uploads, which are one image or one track with the camera and time of `probe`."""
+        """Return one ranked list for the uploads: one image or one track, with the camera and time of `probe`."""
         matcher = self.matcher
         codes, areas, warnings = self._encode_uploads(matcher, uploads, "probe", probe.camid)
         groups = [list(range(len(codes)))]
@@ -154,7 +154,7 @@ class GalleryService:
         return result
 
     def _detect_drift(self, matcher: Matcher, code: np.ndarray) -> str | None:
-        """A search that is repeated with other options counts once."""
+        """Record `code`, and return any drift warning for the recent searches. A repeated code counts once."""
         with self._lock:
             recent = [item for item in self._recent_codes.items() if len(item[1]) == len(code)]
             self._recent_codes = dict(recent[1 - RECENT_SEARCH_COUNT :]) | {code.tobytes(): code}

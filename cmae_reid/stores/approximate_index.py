@@ -43,10 +43,10 @@ class ApproximateIndex:
     def __init__(self, quantiser: Quantiser, table: Table) -> None:
         self.quantiser, self._table = quantiser, table
         self._indexes: list[faiss.Index] = []
-        self._serials = np.empty(0, np.int64)  # Which entry each row held when the main index was built.
+        self._serials = np.empty(0, np.int64)  # The serial of each row when the main index was built.
         self._coverage: tuple[RowMask, np.ndarray] | None = None
         self.is_current = False
-        """To be cleared when the table changes."""
+        """Clear this cache when the table changes."""
 
     def refresh_indexes(self) -> None:
         if self.is_current:
@@ -59,7 +59,7 @@ class ApproximateIndex:
         count, shared = len(serials), min(len(serials), len(self._serials))
         recent = np.append(np.flatnonzero(serials[:shared] != self._serials[:shared]), np.arange(shared, count))
         if len(recent) + len(self._serials) - shared > MAX_STALE * count:
-            self._indexes, self._serials = [], np.empty(0, np.int64)  # Frees the old one first.
+            self._indexes, self._serials = [], np.empty(0, np.int64)  # Free the old index before building the new one.
             self._indexes = [
                 self.quantiser.build_index(lists.read_all_rows(), compressed.copy_range(0, count), np.arange(count))
             ]
@@ -73,14 +73,14 @@ class ApproximateIndex:
         self.is_current = True
 
     def _compute_list_shares(self, rows: range | np.ndarray) -> np.ndarray:
-        """The share of these rows that is in each list. A sample tells it well enough."""
+        """Return the share of these rows in each list, estimated from a sample."""
         sample = np.asarray(rows[:: max(1, len(rows) // 4096)])
         return np.bincount(self._table["lists"].read_all_rows()[sample], minlength=len(self.quantiser.centres)) / len(
             sample
         )
 
     def _count_lists_to_probe(self, queries: np.ndarray, lists: int, allowed: RowMask) -> int:
-        """More than `lists` if the allowed entries lie elsewhere, as those of a camera with its own look may."""
+        """Return `lists`, or more if the allowed rows are concentrated in other lists, as one camera's may be."""
         if self._coverage is None or self._coverage[0] is not allowed:
             shares = [self._compute_list_shares(rows) for rows in (range(len(allowed.mask)), allowed.rows)]
             self._coverage = allowed, np.array(shares)
@@ -91,7 +91,7 @@ class ApproximateIndex:
     def find_candidates(
         self, probes: np.ndarray, lists: int, length: int, allowed: RowMask | None = None
     ) -> np.ndarray:
-        """(probes, length) rows, best first by compressed score. −1 stands for none. A row may come twice."""
+        """Return (probes, length) rows, best first by compressed score. −1 is padding, and a row may be repeated."""
         self.refresh_indexes()
         queries = self.quantiser.transform_probes(probes)
         options = faiss.SearchParametersIVF()
@@ -108,7 +108,7 @@ class ApproximateIndex:
         return rows
 
     def rank_true_neighbours(self, probes: np.ndarray, truth: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each of the (probes, neighbours) true rows, the rank of its list, and its own rank or else `length`."""
+        """Return, for the (probes, neighbours) true rows, each one's list rank, and its scan rank or else `length`."""
         list_ranks = self.quantiser.rank_lists(self.quantiser.transform_probes(probes)).argsort(axis=1)
         scan_ranks = np.full(truth.shape, length)
         for probe, listed in enumerate(self.find_candidates(probes, len(self.quantiser.centres), length)):
@@ -126,7 +126,7 @@ STANDARD_ERRORS = 3
 
 
 def list_depths(entries: int) -> list[int]:
-    """10, 20, 40 and so on, for as long as a scan could beat an exact search."""
+    """Return the neighbour counts 10, 20, 40 and so on, up to where an exact search is faster than a scan."""
     depths = [NEIGHBOURS]
     while 2 * depths[-1] <= min(MAX_DEPTH, entries // 256):
         depths.append(2 * depths[-1])
@@ -138,7 +138,7 @@ def get_max_shortlist_length(entries: int) -> int:
 
 
 def compute_recall_lower_bound(found: np.ndarray) -> np.ndarray:
-    """The recall to count on, from each probe's share along axis 0: their mean, less a margin for how few they are."""
+    """Return the mean of the per-probe recalls along axis 0, less a margin for the sampling error."""
     return found.mean(axis=0) - (STANDARD_ERRORS * found.std(axis=0) + 0.01) / np.sqrt(len(found))
 
 
@@ -188,7 +188,7 @@ def select_search_parameters(
 
 
 def get_parameters_for_depth(effort: SearchParameters, neighbours: float) -> list[int] | None:
-    """The lists and the shortlist that keep the recall among so many neighbours, or None if only exact search does."""
+    """Return the list count and shortlist length that reach the recall at this depth, or None if none does."""
     measured = [[effort.lists, effort.shortlist], *effort.deeper] if effort.lists else []
     for doublings, pair in enumerate(measured):
         if neighbours <= NEIGHBOURS << doublings:

@@ -1,4 +1,4 @@
-"""A SQLite file of numbered blocks of bytes. SQLite gives the transactions, and checksums find the damage."""
+"""A SQLite file of numbered blocks of bytes. SQLite provides transactions, and checksums detect corruption."""
 
 import json
 import sqlite3
@@ -32,7 +32,7 @@ CREATE TABLE blocks (name TEXT, number INTEGER, padding BLOB, data BLOB, PRIMARY
 
 
 def _open_connection(path: Path, timeout: float) -> sqlite3.Connection:
-    """Never creates the file. Threads may share the connection, if they take turns."""
+    """Open an existing file. Threads may share the connection if they hold a lock."""
     _discard_foreign_journal(path.resolve())
     uri = f"{path.absolute().as_uri()}?mode=rw"
     return sqlite3.connect(uri, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True)
@@ -70,18 +70,18 @@ def _is_intact(path: Path) -> bool:
 
 
 def is_database(path: Path) -> bool:
-    """SQLite does the looking: closing the file in any other way would drop the locks that this process has on it."""
+    """Test through SQLite, because closing any other descriptor of the file would release this process's locks."""
     try:
         with closing(_open_connection(path, 0)) as connection:
             return bool(connection.execute("PRAGMA page_count").fetchone()[0])
     except sqlite3.Error as error:
         return error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CANTOPEN)
-    except UnicodeDecodeError:  # SQLite's complaint quotes a damaged schema.
+    except UnicodeDecodeError:  # SQLite's error message quotes the bytes of a corrupt schema.
         return True
 
 
 class BlockFile:
-    """Blocks under a name and a number, and one head of JSON. Whoever writes a block keeps its checksum."""
+    """Blocks keyed by name and number, and one JSON head. The caller stores each block's checksum."""
 
     def __init__(self, path: Path, shown_as: Path | None = None) -> None:
         self.path = shown_as or path
@@ -93,7 +93,7 @@ class BlockFile:
     @classmethod
     @contextmanager
     def create_file(cls, path: Path) -> Iterator[BlockFile]:
-        """An empty file, in a transaction. It takes the place of `path` once the block has filled it."""
+        """Yield a new, empty file in a transaction. It replaces `path` when the context exits."""
         with replace_atomically(path) as partial, closing(cls(partial, path)) as file:
             with file._translate_errors("write"):
                 file._connection.executescript(f"PRAGMA journal_mode = MEMORY; {SCHEMA}")
@@ -119,7 +119,7 @@ class BlockFile:
 
     @contextmanager
     def begin_transaction(self, action: str) -> Iterator[None]:
-        """To "read" one state of the file, or to "write" all of a change or none."""
+        """Begin a "read" transaction, which sees one snapshot, or an atomic "write" transaction."""
         with self._translate_errors(action):
             try:
                 self._connection.execute("BEGIN IMMEDIATE" if action == "write" else "BEGIN")
@@ -149,7 +149,7 @@ class BlockFile:
         return data
 
     def write_block(self, name: str, number: int, data: bytes) -> int:
-        """Returns the block's checksum."""
+        """Write the block, and return its checksum."""
         statement = "INSERT OR REPLACE INTO blocks VALUES (?, ?, zeroblob(?), ?)"
         self._connection.execute(statement, (name, number, PAGE_BYTES, data))
         return xxhash.xxh3_64_intdigest(data)
@@ -161,7 +161,7 @@ class BlockFile:
         self._connection.execute("DELETE FROM blocks")
 
     def read_head(self, known_revision: str | None = None) -> tuple[str, dict[str, Any] | None]:
-        """The head's checksum, which it carries in front, and the head, unless that is the checksum given."""
+        """Return the head's checksum, and its content unless that checksum equals the given one."""
         data = self._select_block(HEAD, 0)
         checksum, text = data[:8], data[8:]
         if xxhash.xxh3_64_digest(text) != checksum:
@@ -169,7 +169,7 @@ class BlockFile:
         return checksum.hex(), None if checksum.hex() == known_revision else json.loads(text)
 
     def write_head(self, head: dict[str, Any]) -> str:
-        """Returns the head's checksum."""
+        """Write the head, and return its checksum."""
         text = json.dumps(head).encode()
         checksum = xxhash.xxh3_64_digest(text)
         self.write_block(HEAD, 0, checksum + text)

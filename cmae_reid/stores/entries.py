@@ -1,4 +1,4 @@
-"""What a gallery knows of each code, and which entries a search may return."""
+"""The metadata of each code in a gallery, and the filter of a search."""
 
 import hashlib
 import json
@@ -20,12 +20,12 @@ DIGEST_LENGTH = 16
 
 
 class Entry(NamedTuple):
-    """Everything about an entry but its code. None stands for whatever is not known. Times are seconds since 1970.
+    """Everything about an entry but its code. An unknown value is None. Times are seconds since 1970.
 
     Attributes:
         key, pid, camid, track, time: As in `Sample`.
         added: When it entered the gallery.
-        stamp: The size and date of its image file, which tell cheaply that the file has not changed.
+        stamp: The size and date of its image file, for detecting a change without hashing.
         digest: A hash of its image file or row of features, by which it is known under another name.
         source: A hash of the path of the feature file that it came from.
         area: The number of pixels in its image.
@@ -48,7 +48,7 @@ class Entry(NamedTuple):
         return bool(self.stamp or self.source or not self.digest)
 
     def format_labels(self) -> dict[str, str]:
-        """The key and whatever else users know of the entry, as they write it."""
+        """Return the key and the known labels as text, with times in ISO 8601."""
         known = {name: getattr(self, name) for name in ("key", "pid", "camid", "track", "time", "added")}
         shown = {name: value for name, value in known.items() if value is not None}
         return shown | {name: format_time(shown[name]) for name in ("time", "added") if name in shown}
@@ -73,12 +73,12 @@ def hash_file(path: str) -> str:
 
 
 def compute_fallback_digest(entry: Entry) -> str:
-    """For an image that formats 1 and 2 kept no hash of: what a move of its directory leaves as it was."""
+    """Return a digest that is invariant to moving the directory, for formats 1 and 2, which have no file hash."""
     return f"{entry.stamp}:{entry.pid}:{os.path.basename(entry.key)}"  # noqa: PTH119  (Path is ten times as slow.)
 
 
 def compute_tag(field: str, value: str | None) -> int:
-    """A 64-bit number that stands for a field's value, or 0 for None.
+    """Return a 64-bit hash of a field's value, or 0 for None.
 
     Stores find and filter entries by these, so a label is never part of a query, and a removed one is not kept.
     """
@@ -93,12 +93,12 @@ def compute_tags(field: str, values: Iterable[str | None]) -> np.ndarray:
 
 
 def compute_directory_tag(directory: Path | str) -> str:
-    """Its name among the settings. The directory's own name may be a person's."""
+    """Return the directory's key in the settings. It is hashed, because a directory may be named after a person."""
     return str(compute_tag("folder", str(directory)))
 
 
 def compute_person_tag(entry: Entry) -> int:
-    """An unlabelled entry counts as a person of its own."""
+    """Return the tag of the entry's person. Each unlabelled entry is a separate person."""
     return compute_tag("key", entry.key) if entry.pid is None else compute_tag("pid", entry.pid)
 
 
@@ -158,7 +158,7 @@ class SearchFilter:
     until: float | None = None
 
     def accepts_entry(self, entry: Entry) -> bool:
-        """Return what a store's own test, on tags, gives for this entry."""
+        """Return whether the entry passes. It equals a store's test on tags."""
         camera = compute_tag("camid", entry.camid)
         if self.cameras and all(camera != compute_tag("camid", included) for included in self.cameras):
             return False

@@ -15,7 +15,7 @@ from cmae_reid.stores.store import create_settings
 
 @dataclass(frozen=True)
 class LegacyGallery:
-    """Its faiss index is left out: nothing can tell whether those bytes are sound, and it is built again."""
+    """Read the gallery without its faiss index, which cannot be validated and is rebuilt."""
 
     settings: dict[str, Any]
     revision: str
@@ -34,7 +34,7 @@ def _convert_entry(key: str, pid: str | None, camid: str | None, stamp: str | No
 
 
 def _infer_indexed_directories(entries: list[Entry]) -> dict[str, None]:
-    """A person was the top directory of what `index` was given, so that was the directory above."""
+    """Infer each indexed directory as the parent of a directory that is named after the entry's pid."""
     parents = {entry.key.rpartition(f"{os.sep}{entry.pid}{os.sep}")[0] for entry in entries if entry.stamp}
     return dict.fromkeys(map(compute_directory_tag, parents - {""}))
 

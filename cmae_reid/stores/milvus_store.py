@@ -34,13 +34,13 @@ except ImportError:
 log = logging.getLogger(__name__)
 
 TOKEN_VARIABLE, TLS_VARIABLE, CA_VARIABLE = "MILVUS_TOKEN", "MILVUS_TLS", "MILVUS_CA_FILE"
-MIN_SERVER_VERSION = (2, 3)  # The first with upsert and count(*).
+MIN_SERVER_VERSION = (2, 3)  # The first version with upsert and count(*).
 ENTRIES_PER_PERSON = 8  # A search by person first requests this many entries for each person.
 CONNECT_TIMEOUT_SECONDS, CALL_TIMEOUT_SECONDS = 10, 120
 SETTINGS_MAX_AGE_SECONDS = 2
 LIST_COUNT = 1024  # Of the IVF_FLAT index. A search of all of them is exact.
 MAX_K = 16_384  # Milvus's limit.
-MAX_TEXT = 65_535  # Likewise.
+MAX_TEXT = 65_535  # Also a limit of Milvus.
 BATCH_SIZE = 1000
 MODEL_PIECE_BYTES, PIECES_PER_CALL = 48_000, 50
 CALIBRATION_PROBES = 200
@@ -81,12 +81,12 @@ def check_server_version(version: str, address: str) -> None:
 
 
 def _compute_row_id(key: str) -> str:
-    """A tag is too short to tell a billion keys apart."""
+    """Return the key's primary id. It is longer than a tag, which would collide among a billion keys."""
     return xxhash.xxh3_128_hexdigest(key.encode(errors="surrogatepass"))
 
 
 def _format_membership(field: str, values: Sequence[str] | np.ndarray) -> str:
-    """A filter. The values are hashes or names of our own, never a user's text."""
+    """Return a filter expression. The values are hashes or internal names, never user input."""
     return f"{field} in {json.dumps(np.asarray(values).tolist())}"
 
 
@@ -147,7 +147,7 @@ class MilvusStore(Store):
             ) from None
 
     def _call_client(self, method: str, collection: str, *arguments: Any, **options: Any) -> Any:
-        """With few retries, a server that has gone is reported in seconds."""
+        """Call the client with few retries, so that an unreachable server is reported in seconds."""
         with self._translate_errors():
             return getattr(self._client, method)(
                 collection, *arguments, timeout=CALL_TIMEOUT_SECONDS, retry_times=3, **options
@@ -159,7 +159,7 @@ class MilvusStore(Store):
         return list(self._call_client("query", collection, test, fields, consistency_level="Strong", **options))
 
     def _iterate_rows(self, collection: str, test: str, fields: list[str]) -> Iterator[dict[str, Any]]:
-        """For any number of rows."""
+        """Yield the matching rows, with pagination if there are many."""
         if not self._exists:
             return
         pages = self._call_client("query_iterator", collection, BATCH_SIZE, filter=test, output_fields=fields)
@@ -183,7 +183,7 @@ class MilvusStore(Store):
         self._call_client("load_collection", name)
 
     def _create_gallery(self) -> None:
-        """The settings come last, since they are what marks the gallery as made."""
+        """Create the collections. The settings are written last, because they mark the gallery as complete."""
         if self._call_client("has_collection", self._codes_collection) and not self._call_client(
             "has_collection", self._metadata_collection
         ):
@@ -222,7 +222,7 @@ class MilvusStore(Store):
 
     @property
     def _settings(self) -> dict[str, Any]:
-        """Inside a block, the thread's own copy, so that threads need no lock to read."""
+        """The settings. Inside a lock's context they are a thread-local copy, so reading needs no mutex."""
         return getattr(self._thread, "settings", None) or self._latest_settings
 
     @contextmanager
@@ -247,7 +247,7 @@ class MilvusStore(Store):
 
     @contextmanager
     def lock_for_writing(self) -> Iterator[None]:
-        """Each setting is a row of its own, so that writers of different ones do not undo each other."""
+        """Each setting is a separate row, so concurrent writers of different settings do not overwrite each other."""
         with self._write_lock, self.lock_for_reading():
             if not self._exists:
                 self._create_gallery()
@@ -378,7 +378,7 @@ class MilvusStore(Store):
     def search_entries(
         self, probes: np.ndarray, k: int, by_person: bool, search_filter: SearchFilter
     ) -> tuple[list[Entry], np.ndarray]:
-        if k > MAX_K or not self._exists:  # Counting is a request of its own, so it waits until it matters.
+        if k > MAX_K or not self._exists:  # `len` costs a request, so it is called only if needed.
             k = min(k, len(self))
         if k > MAX_K:
             raise InputError(f"Milvus gives at most {MAX_K:,} matches for a probe. Ask for fewer.")
@@ -458,7 +458,7 @@ class MilvusStore(Store):
         return np.frombuffer(b"".join(base64.b64decode(text_of[chunk]) for chunk in ids), np.uint8)
 
     def write_model(self, packed: bytes) -> None:
-        """The old model goes only once the new one is whole."""
+        """Write the new model completely before deleting the old one."""
         name, earlier = secrets.token_hex(8), self._settings.get("model_pieces")
         parts = enumerate(iterate_chunks(len(packed), 1, MODEL_PIECE_BYTES))
         chunks = {f"{name}:{number}": base64.b64encode(packed[part]).decode() for number, part in parts}

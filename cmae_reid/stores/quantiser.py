@@ -14,22 +14,22 @@ import numpy as np
 
 from cmae_reid.serialization.schema import QuantiserState
 
-GROUP_WIDTH = 4  # At most so many axes share one 4-bit number.
+GROUP_WIDTH = 4  # The most axes that share one 4-bit code.
 GROUP_BITS = 4
 BITS_PER_VALUE = 1.5
 MIN_GROUPS = 16
-COARSE_AXES = 64  # A code's list is chosen on the axes of most spread. The others would cost time and change little.
+COARSE_AXES = 64  # Lists are assigned on the axes of highest variance. More axes would cost time and gain little.
 TRAINING_ROWS_PER_LIST = 100
 MAX_LISTS = 4096
 
 
 def count_lists(entries: int) -> int:
-    """Fewer than is usual, because a fast scan spends as long on opening a list as on a thousand of its codes."""
+    """Return the number of inverted lists. It is low, because opening a list costs as much as scanning 1,000 codes."""
     return min(round(entries**0.5 / 3), MAX_LISTS)
 
 
 def count_groups(dim: int) -> int:
-    """An even number, since two groups make a byte."""
+    """Return the number of groups. It is even, because two groups share a byte."""
     return max(MIN_GROUPS, 2 * int(np.ceil(dim * BITS_PER_VALUE / 8)))
 
 
@@ -42,7 +42,7 @@ def _allocate_bits(variances: np.ndarray, bits: int) -> np.ndarray:
 
 
 def _group_axes(variances: np.ndarray, groups: int) -> np.ndarray:
-    """A place for each axis among (groups × GROUP_WIDTH), such that the groups deserve about as many bits each."""
+    """Return each axis's index in (groups × GROUP_WIDTH) slots, such that the groups' bit allocations are balanced."""
     bits = _allocate_bits(variances, groups * GROUP_BITS)
     load, members = np.zeros(groups), np.zeros(groups, int)
     indices = np.empty(len(variances), np.int64)
@@ -65,7 +65,7 @@ def _assign_centres(lifted: np.ndarray, centres: np.ndarray) -> np.ndarray:
 
 
 def _scatter_columns(rows: np.ndarray, indices: np.ndarray, groups: int) -> np.ndarray:
-    """Each value at its place, and zeros between."""
+    """Return the columns scattered to their slot indices, with zeros in the other slots."""
     sources = np.full(groups * GROUP_WIDTH, len(indices))
     sources[indices] = np.arange(len(indices))
     return np.column_stack([rows, np.zeros(len(rows), np.float32)]).take(sources, axis=1)
@@ -73,14 +73,14 @@ def _scatter_columns(rows: np.ndarray, indices: np.ndarray, groups: int) -> np.n
 
 @dataclass(frozen=True)
 class Quantiser:
-    """A code becomes the number of its nearest centre, and a product quantisation of what is left.
+    """Encodes a code as the index of its nearest centre, and a product quantisation of the residual.
 
     Attributes:
         mean: Of the codes, (dim,).
         code_axes, probe_axes: (dim, dim). They weight the axes in opposite ways, so inner products only change scale.
         length_weight, mean_length: Bring the term for a code's length to that scale, and centre it.
         centres: Of the inverted lists, (lists, coarse axes).
-        places: Where each of the dim + 1 values goes among the groups.
+        places: The slot index, among the groups, of each of the dim + 1 values.
         codebook: (groups, 16, GROUP_WIDTH).
     """
 
@@ -95,7 +95,7 @@ class Quantiser:
 
     @classmethod
     def train(cls, sample: np.ndarray, lists: int) -> Quantiser:
-        """From (rows, dim) codes in random order. Probes are taken to be spread as these are."""
+        """Train on (rows, dim) codes in random order. Probes are assumed to have the same distribution."""
         mean = sample.mean(axis=0)
         centred = sample - mean
         variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(centred.T)))
@@ -157,7 +157,7 @@ class Quantiser:
         return lists, product.compute_codes(_scatter_columns(lifted, self.slots, self.group_count))
 
     def transform_probes(self, probes: np.ndarray) -> np.ndarray:
-        """Probes as the index of `build_index` takes them."""
+        """Return the probes as queries for the index from `build_index`."""
         turned = (probes - self.mean) @ self.probe_axes
         return _scatter_columns(
             np.column_stack([turned, np.ones(len(probes), np.float32)]), self.slots, self.group_count
@@ -175,7 +175,7 @@ class Quantiser:
         return index
 
     def build_index(self, lists: np.ndarray, compressed: np.ndarray, rows: np.ndarray) -> faiss.Index:
-        """A faiss fast scan over what `encode` gave, which answers with `rows`."""
+        """Return a faiss fast-scan index over the output of `encode_codes`, with `rows` as its ids."""
         width, count = self.group_count * GROUP_WIDTH, len(self.centres)
         plain: Any = faiss.IndexIVFPQ(
             self.coarse_index, width, count, self.group_count, GROUP_BITS, faiss.METRIC_INNER_PRODUCT

@@ -1,4 +1,4 @@
-"""Entries as columns of a table: their text, and the numbers by which they are found and filtered."""
+"""Entries as columns of a table: their JSON, and the tags for lookup and filtering."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,7 +14,7 @@ BITMAP_SIZE = 1 << 22
 
 
 def find_tag_rows(column: np.ndarray, requested: np.ndarray) -> np.ndarray:
-    """The rows of a column of tags that hold one of the wanted tags."""
+    """Return the rows of a column of tags that hold any of the requested tags."""
     if len(requested) <= 8 or len(column) < 1 << 14:
         return np.flatnonzero(np.isin(column, requested))
     # np.isin would sort the whole column. The low bits of a tag rule out most rows in one pass.
@@ -25,7 +25,7 @@ def find_tag_rows(column: np.ndarray, requested: np.ndarray) -> np.ndarray:
 
 
 class EntryTable:
-    """Rows 0 to n − 1, in step with `VectorIndex`. Each entry's JSON is a span of one long column of bytes."""
+    """Entries in rows 0 to n − 1, aligned with `VectorIndex`. Each entry's JSON is a span of one column of bytes."""
 
     def __init__(self, table: Table) -> None:
         self._table = table
@@ -63,7 +63,7 @@ class EntryTable:
         return self._table["pid"].read_all_rows() if rows is None else self._table["pid"].take_rows(rows)
 
     def compute_mask(self, search_filter: SearchFilter) -> np.ndarray:
-        """A flag for each row that passes."""
+        """Return a boolean mask of the rows that pass the filter."""
         mask = np.ones(len(self), bool)
         if search_filter.cameras:
             mask &= np.isin(self._table["camid"].read_all_rows(), compute_tags("camid", search_filter.cameras))
@@ -88,7 +88,7 @@ class EntryTable:
         self._append_texts([entry.to_json().encode() for entry in entries])
 
     def delete_rows(self, rows: np.ndarray) -> None:
-        """Their text is overwritten at once, and its room is taken back when half of the column is blank."""
+        """Zero the rows' JSON immediately. The column is compacted once half of it is unused."""
         text, spans, settings = self._table["text"], self._table["spans"], self._table.settings
         for start, stop in spans.take_rows(rows).tolist():
             text.write_range(start, np.zeros(stop - start, np.uint8))

@@ -33,12 +33,12 @@ from cmae_reid.stores.store import (
 from cmae_reid.stores.table import Table
 from cmae_reid.stores.vectors import VectorIndex
 
-# A search by person asks for this many entries for each person wanted, and looks at more that come cheaply.
+# A search by person requests this many entries for each of k people, and a surplus from the same scan.
 ENTRIES_PER_PERSON, SPARE_PER_PERSON = 2, 30
 
 
 def _get_file_id(path: Path) -> tuple[int, int] | None:
-    """Changes when another file takes this name."""
+    """Return an id that changes when the file at this path is replaced."""
     try:
         status = path.stat()
     except OSError:
@@ -55,10 +55,10 @@ def _read_revision(path: Path) -> str:
 
 
 class SQLiteStore(Store):
-    """While it has a path, it follows that file and reads only what it needs.
+    """A gallery that reads its file lazily, and sees other writers' commits while it has a path.
 
-    A live store writes each change to the file. Any other takes everything into memory at its first change, lets go
-    of the file, and waits for `save`.
+    A live store writes each change to the file. Any other loads everything into memory at its first change, closes
+    the file, and writes only in `save_to`.
     """
 
     def __init__(self, dim: int = 1, path: Path | None = None, live: bool = False) -> None:
@@ -68,12 +68,12 @@ class SQLiteStore(Store):
         self._path, self._is_write_through = path and path.resolve(), live
         self._file: BlockFile | None = None
         self._file_id: tuple[int, int] | None = None
-        self._in_transaction = False  # Of a transaction, which nested blocks share.
+        self._in_transaction = False  # Nested contexts share one transaction.
         self._revisions: dict[Path, str | None] = {}  # Each file as it was when loaded or last saved.
 
     @classmethod
     def open(cls, path: Path, live: bool, dim: int | None = None) -> SQLiteStore:
-        """With `dim`, the file need not exist. It is then made by the first change."""
+        """Open the file. With `dim` it need not exist, and the first write creates it."""
         store = cls(dim or 1, path, live)
         if dim is None or path.exists():
             store._open_file()
@@ -152,7 +152,7 @@ class SQLiteStore(Store):
             if self._in_transaction:
                 yield
                 return
-        # The file's lock comes first, so that other threads can search while this one waits for another writer.
+        # Take the file lock first, so that other threads can search while this one waits for another writer.
         with lock_file(self._path), self._lock:
             flushing = False
             try:
@@ -164,7 +164,7 @@ class SQLiteStore(Store):
                 if not self._file:  # A new gallery, or one of an old format.
                     self._create_file(self._path)
             except BaseException:
-                if flushing or not self._file or self._table.is_dirty:  # Memory now holds what the file does not.
+                if flushing or not self._file or self._table.is_dirty:  # The in-memory state has uncommitted changes.
                     self.close()
                     self._attach_table(Table(create_settings(self.settings["dim"])))
                 raise
@@ -174,14 +174,14 @@ class SQLiteStore(Store):
         self._table.flush_columns(file, everything)
 
     def _create_file(self, path: Path) -> None:
-        """Whatever is at `path` stays as it is until the new file is complete."""
+        """Write a new file, and replace `path` atomically once it is complete."""
         delete_partial_copies(path)
         self._vectors.update_compressed_codes()
         with BlockFile.create_file(path) as file:
             self._flush_table(file, everything=True)
 
     def save_to(self, path: Path, overwrite: bool = False) -> None:
-        """Make the file hold this gallery, unless that would undo what another writer has done to it."""
+        """Write this gallery to the file, unless that would overwrite another writer's changes."""
         path = path.resolve()
         if self._is_write_through:
             if self._path and path != self._path:
@@ -202,7 +202,7 @@ class SQLiteStore(Store):
             try:
                 self._write_file(path, only_changes=bool(known) and known == self._table.revision)
             except BaseException:
-                self._table.revision = None  # It no longer knows which of its blocks a file has.
+                self._table.revision = None  # The record of which blocks are dirty is no longer valid.
                 raise
             self._revisions[path] = self._table.revision
 
@@ -317,7 +317,7 @@ class SQLiteStore(Store):
         return self._records.read_entries(rows.ravel()), distances
 
     def _search_people(self, probes: np.ndarray, k: int, allowed: RowMask | None) -> tuple[np.ndarray, np.ndarray]:
-        """The nearest entry of each of k people. The search widens for those probes that have not met enough."""
+        """Return the nearest entry of each of k people. The depth doubles for the probes that have fewer."""
         available = len(self) if allowed is None else allowed.count
         rows, distances = np.empty((len(probes), k), np.int64), np.empty((len(probes), k), np.float32)
         pending, depth, counted = list(range(len(probes))), ENTRIES_PER_PERSON * k, False
@@ -337,7 +337,7 @@ class SQLiteStore(Store):
                     )
                     if len(best) < k:
                         pending.append(probe)
-            if pending and not counted:  # There may not be k people. Counting is slow, so it waits until it matters.
+            if pending and not counted:  # There may be fewer than k people. Counting is slow, so it is deferred.
                 people = self._records.get_person_tags()
                 k, counted = min(k, len(np.unique(people if allowed is None else people[allowed.mask]))), True
             depth = 2 * (depth + surplus)

@@ -1,4 +1,4 @@
-"""What `Gallery` needs of the place where its entries live."""
+"""The storage interface that `Gallery` uses."""
 
 import time
 from abc import ABC, abstractmethod
@@ -22,7 +22,7 @@ Field = Literal["key", "pid", "digest"]
 
 @dataclass(frozen=True)
 class SearchParameters:
-    """How hard an approximate search works, and the recall that this gave at the size where it was measured.
+    """The parameters of an approximate search, and the recall that was measured with them at a gallery size.
 
     Attributes:
         lists: The inverted lists that are scanned. 0 means that none reached the recall, so search is exact.
@@ -70,16 +70,16 @@ def create_settings(dim: int) -> dict[str, Any]:
 
 
 def get_change_metadata() -> dict[str, Any]:
-    """The settings that say when a gallery was last written, and by what."""
+    """Return the settings that record the time of the last write and the writer's version."""
     from importlib.metadata import version
 
     return {"format": FORMAT_VERSION, "changed": time.time(), "version": version("cmae-reid")}
 
 
 class Store(ABC):
-    """Entries with their codes, a model, and the tags of whatever is to stay out.
+    """Entries with their codes, a model and tombstones.
 
-    Everything but `close` is called inside `reading` or `writing`, with arguments that `Gallery` has checked.
+    Every method but `close` is called inside one of the `lock_for_` contexts, with arguments that `Gallery` validated.
     """
 
     name: str
@@ -87,7 +87,7 @@ class Store(ABC):
 
     @abstractmethod
     def lock_for_reading(self) -> AbstractContextManager[None]:
-        """Catch up with other writers. Blocks may nest, and threads take turns."""
+        """Return a context that sees other writers' commits. It is re-entrant, and excludes other threads."""
 
     def lock_for_searching(self) -> AbstractContextManager[None]:
         """As `lock_for_reading`, but a remote store may reuse settings that it read a moment ago."""
@@ -100,7 +100,7 @@ class Store(ABC):
 
     @abstractmethod
     def lock_for_writing(self) -> AbstractContextManager[None]:
-        """As `reading`, for a change."""
+        """As `lock_for_reading`, for a write transaction."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -108,7 +108,7 @@ class Store(ABC):
     @property
     @abstractmethod
     def settings(self) -> dict[str, Any]:
-        """JSON values that start as `create_settings`. What is changed here inside `writing` is kept."""
+        """JSON values, initially `create_settings`. Changes inside `lock_for_writing` are committed."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -131,7 +131,7 @@ class Store(ABC):
 
     @abstractmethod
     def put_entries(self, entries: Sequence[Entry], codes: np.ndarray) -> None:
-        """Add the entries, in place of any with the same keys."""
+        """Insert the entries, replacing any with the same keys."""
 
     @abstractmethod
     def delete_entries(self, keys: Sequence[str]) -> None: ...
@@ -151,7 +151,7 @@ class Store(ABC):
     def search_entries(
         self, probes: np.ndarray, k: int, by_person: bool, search_filter: SearchFilter
     ) -> tuple[list[Entry], np.ndarray]:
-        """The nearest entries, probe after probe, and their distances, of shape (probes, at most k)."""
+        """Return the nearest entries in row-major order, and their distances, of shape (probes, at most k)."""
 
     @abstractmethod
     def set_recall(self, recall: float | None) -> None: ...
@@ -162,7 +162,7 @@ class Store(ABC):
 
     @property
     def effort(self) -> SearchParameters | None:
-        """The calibration, while it holds."""
+        """The calibrated search parameters, or None if they are stale."""
         stored = self.settings["effort"]
         effort = SearchParameters.from_state(stored) if stored else None
         return effort if effort and effort.is_valid_for(len(self)) else None
@@ -186,7 +186,7 @@ class Store(ABC):
 
     @abstractmethod
     def find_tombstones(self, among: np.ndarray | None = None) -> np.ndarray:
-        """The tags that are to stay out: all of them, or those among the given ones."""
+        """Return all tombstones, or those among the given tags."""
 
     @abstractmethod
     def add_tombstones(self, tags: np.ndarray) -> None:
@@ -197,7 +197,7 @@ class Store(ABC):
         """Delete the tombstones with these (n,) tags."""
 
     def purge_deleted(self) -> None:  # noqa: B027
-        """Remove from storage what `delete` has only marked."""
+        """Remove from storage what `delete_entries` has only marked as deleted."""
 
     def verify_checksums(self) -> None:  # noqa: B027
         """Read everything that has a checksum, and raise if it is damaged."""
@@ -207,7 +207,7 @@ MILVUS = "milvus://"
 
 
 def is_milvus(location: StrPath) -> bool:
-    """Whether this names a collection. `Path` folds the two slashes into one, so one will do."""
+    """Return whether this is a Milvus address. One slash suffices, because `Path` collapses the two."""
     return str(location).startswith(MILVUS[:-1])
 
 

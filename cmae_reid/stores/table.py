@@ -10,15 +10,15 @@ import numpy as np
 from cmae_reid.stores.block_file import CHECKSUMS, BlockFile
 
 BLOCK_BYTES = 1 << 16
-CACHE_BYTES = 4 << 30  # Of a larger column, the rest is read from the file each time.
-MAX_READ_AHEAD = 256  # Blocks. Reading so many takes far less time than an exact search of them all.
+CACHE_BYTES = 4 << 30  # Beyond this size, a column's blocks are read from the file on each access.
+MAX_READ_AHEAD = 256  # In blocks. Reading them takes far less time than an exact search of them.
 
 
 class Column:
-    """Rows of one type and shape. With no file, all of them are in memory.
+    """Rows of one dtype and shape. With no file, all of them are in memory.
 
-    With a file, the first blocks are in memory, and each read from the file brings in more. So one question
-    costs little, and a process that asks many soon has the whole column.
+    With a file, a prefix of the blocks is cached, and each read from the file extends it. So a single read is cheap,
+    and a process that reads often soon caches the whole column.
     """
 
     def __init__(self, name: str, dtype: str, shape: tuple[int, ...] = ()) -> None:
@@ -29,8 +29,8 @@ class Column:
         self._checksums: list[int] = []
         self._root_checksum: int | None = None  # The checksum of the checksums.
         self._memory = np.empty((0, self._rows_per_block, *shape), dtype)
-        self._cached_block_count = 0  # So many blocks of `_memory` are filled.
-        self._read_end = 0  # The rows that `read` has come to.
+        self._cached_block_count = 0  # The number of blocks of `_memory` that are filled.
+        self._read_end = 0  # The end of the rows that `read_range` has read.
         self._dirty_blocks: set[int] = set()
         self._uncached_dirty_blocks: dict[int, np.ndarray] = {}  # Changed blocks that are not in `_memory`.
 
@@ -39,7 +39,7 @@ class Column:
 
     @property
     def is_dirty(self) -> bool:
-        """Whether it differs from the file that it last followed or was written to."""
+        """Whether it differs from the file that it was last loaded from or written to."""
         return (
             self._root_checksum is None
             or bool(self._dirty_blocks)
@@ -76,7 +76,7 @@ class Column:
         return self._get_block(number)
 
     def _reserve_blocks(self, blocks: int) -> None:
-        """Spare room costs nothing until it is used."""
+        """Grow the buffer. The OS commits its unused pages lazily."""
         if blocks > len(self._memory):
             capacity = 2 * max(blocks, min(self._count_blocks(self._row_count), CACHE_BYTES // BLOCK_BYTES))
             grown = np.empty((capacity, *self._memory.shape[1:]), self.dtype)
@@ -84,7 +84,7 @@ class Column:
             self._memory = grown
 
     def _cache_blocks(self, blocks: int) -> None:
-        """Have the first so many blocks in memory."""
+        """Load this many leading blocks into memory."""
         blocks = min(blocks, self._count_blocks(self._row_count))
         self._reserve_blocks(blocks)
         for number in range(self._cached_block_count, blocks):
@@ -94,30 +94,30 @@ class Column:
             self._cached_block_count += 1
 
     def _prefetch_blocks(self, blocks: int) -> None:
-        """As many as a question has just needed, or more if there have been many questions."""
+        """Extend the cache by the size of the last read, or by more after many reads."""
         step = max(blocks, min(self._cached_block_count, MAX_READ_AHEAD))
         self._cache_blocks(min(self._cached_block_count + step, CACHE_BYTES // BLOCK_BYTES))
 
     def _group_by_block(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """Each block that holds some of these rows, and their places among `rows`."""
+        """Group the rows by block, with their indices in `rows`."""
         order = rows.argsort()
         numbers, starts = np.unique(rows[order] // self._rows_per_block, return_index=True)
         return zip(numbers.tolist(), np.split(order, starts)[1:], strict=True)
 
     def _split_range(self, start: int, stop: int) -> Iterator[tuple[int, slice, slice]]:
-        """Each block of a run of rows, with their place in the block and their place in the run."""
+        """Split a range of rows by block, with each part's slice of the block and of the range."""
         for number in range(start // self._rows_per_block, self._count_blocks(stop)):
             offset = number * self._rows_per_block
             first, last = max(start, offset), min(stop, offset + self._rows_per_block)
             yield number, slice(first - offset, last - offset), slice(first - start, last - start)
 
     def read_all_rows(self) -> np.ndarray:
-        """Every row, as a view that is good until the next change."""
+        """Return every row, as a view that is valid until the next write."""
         self._cache_blocks(self._count_blocks(self._row_count))
         return self._cached_rows
 
     def read_range(self, start: int, stop: int) -> np.ndarray:
-        """A run of rows, as a view if they are in memory. One pass brings nothing in, since it may be the only one."""
+        """Return a range of rows, as a view if they are cached. The first sequential pass does not fill the cache."""
         if self._cached_block_count * self._rows_per_block < stop <= self._read_end:
             self._prefetch_blocks(
                 self._count_blocks(stop) - max(self._cached_block_count, start // self._rows_per_block)
@@ -130,7 +130,7 @@ class Column:
         )
 
     def read_ranges(self, spans: np.ndarray) -> list[np.ndarray]:
-        """A run of rows for each (start, stop) of the (runs, 2) spans."""
+        """Return the rows of each (start, stop) of the (ranges, 2) spans."""
         if len(spans) and spans.max() > len(self._cached_rows):
             self._prefetch_blocks(len(np.unique(spans[:, 0] // self._rows_per_block)))
         held = self._cached_rows
@@ -139,7 +139,7 @@ class Column:
         ]
 
     def copy_range(self, start: int, stop: int) -> np.ndarray:
-        """A run of rows that is needed once, and so is not kept in memory."""
+        """Return a copy of a range of rows, without caching them."""
         run = np.empty((stop - start, *self.shape), self.dtype)
         for number, in_block, in_run in self._split_range(start, stop):
             run[in_run] = self._get_block(number)[in_block]
@@ -158,7 +158,7 @@ class Column:
         return values.reshape(*rows.shape, *self.shape)
 
     def write_range(self, start: int, values: np.ndarray) -> None:
-        """Overwrite a run of rows, which may reach past the end."""
+        """Overwrite a range of rows, which may extend the column."""
         stop = start + len(values)
         for number, in_block, in_run in self._split_range(start, stop):
             if self._file is None and number == self._cached_block_count:
@@ -171,12 +171,12 @@ class Column:
         self.write_range(self._row_count, np.asarray(values, self.dtype))
 
     def truncate_rows(self, count: int) -> None:
-        """Keep the first so many rows."""
+        """Keep this many leading rows."""
         if count == self._row_count:
             return
         blocks = self._count_blocks(count)
         if count % self._rows_per_block:
-            self._get_writable_block(blocks - 1)  # It will be written without the rows that go.
+            self._get_writable_block(blocks - 1)  # The last block must be rewritten without the removed rows.
         self._row_count, self._cached_block_count = count, min(self._cached_block_count, blocks)
         self._dirty_blocks = {number for number in self._dirty_blocks if number < blocks}
         self._uncached_dirty_blocks = {
@@ -188,7 +188,7 @@ class Column:
         self.append_rows(values)
 
     def delete_rows(self, rows: np.ndarray) -> None:
-        """Drop these rows, and fill their places with the last ones. Columns of one length stay in step."""
+        """Delete these rows by moving the last rows into the gaps. Columns of equal length stay aligned."""
         count = self._row_count - len(rows)
         gaps, last = rows[rows < count], np.setdiff1d(np.arange(count, self._row_count), rows)
         for number, indices in self._group_by_block(gaps):
@@ -197,12 +197,12 @@ class Column:
         self.truncate_rows(count)
 
     def detach_file(self) -> None:
-        """Read everything, and do without the file from now on."""
+        """Load every block, and stop using the file."""
         self.read_all_rows()
         self._file = None
 
     def reload_from_file(self, file: BlockFile, rows: int, root: int) -> None:
-        """Become what the file holds now. Of the blocks in memory, only those that differ are read again."""
+        """Load the file's current state. Only the cached blocks whose checksums differ are read again."""
         self._file = file
         if root == self._root_checksum:
             return
@@ -217,7 +217,7 @@ class Column:
         self._cached_block_count = cached
 
     def flush_blocks(self, file: BlockFile, everything: bool) -> int:
-        """Write the blocks that have changed, or all of them. Returns the checksum of their checksums."""
+        """Write the dirty blocks, or all blocks, and return the checksum of their checksums."""
         blocks = self._count_blocks(self._row_count)
         if everything or self.is_dirty:
             self._checksums = (self._checksums + [0] * blocks)[:blocks]
@@ -238,14 +238,14 @@ class Column:
 
 
 class Table:
-    """The file's head holds the settings, and each column's checksum. Every byte that is read is checked from there."""
+    """Columns and settings. The head holds the settings and each column's checksum, which verifies every read."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self.settings = settings
         self.columns: dict[str, Column] = {}
         self._saved_settings = ""
         self.revision: str | None = None
-        """The checksum of the head that was last read or written, which stands for all of the file."""
+        """The checksum of the head that was last read or written. It identifies the whole file's state."""
 
     def __getitem__(self, name: str) -> Column:
         return self.columns[name]
@@ -257,13 +257,13 @@ class Table:
         return json.dumps(self.settings) != self._saved_settings or any(column.is_dirty for column in columns)
 
     def declare_column(self, name: str, dtype: str, *shape: int) -> None:
-        """Have a column of this type and shape of row."""
+        """Add a column with this dtype and row shape, unless it exists."""
         column = self.columns.get(name)
         if column is None or (column.dtype, column.shape) != (dtype, shape):
             self.columns[name] = Column(name, dtype, shape)
 
     def reload_from_file(self, file: BlockFile) -> bool:
-        """Catch up with the file, inside a transaction. Returns whether it had changed."""
+        """Load the file's current state, inside a transaction. Return whether it had changed."""
         revision, head = file.read_head(known_revision=self.revision)
         if head is None:
             return False
@@ -286,6 +286,6 @@ class Table:
         self._saved_settings = json.dumps(self.settings)
 
     def detach_file(self) -> None:
-        """Read everything, and do without the file from now on."""
+        """Load every column, and stop using the file."""
         for column in self.columns.values():
             column.detach_file()

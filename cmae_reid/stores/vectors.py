@@ -24,8 +24,8 @@ from cmae_reid.stores.store import SearchParameters
 from cmae_reid.stores.table import Column, Table
 
 CALIBRATION_PROBES = 500
-MIN_PROBES = 200  # With no sample given, searches stay exact until this many different probes have come.
-RETRAIN_FACTOR = 4  # A factor of growth.
+MIN_PROBES = 200  # Without a calibration sample, search is exact until this many distinct probes have been searched.
+RETRAIN_FACTOR = 4  # The factor of growth after which the quantiser is retrained.
 
 
 class VectorIndex:
@@ -42,9 +42,9 @@ class VectorIndex:
         table.declare_column("compressed", "|u1", count_groups(self._dim) // 2)
         table.declare_column("quantiser", "|u1")
         self._loaded: tuple[str, ApproximateIndex] | None = None
-        self._recorded_ranks: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # `Scan.ranks`, under a hash of the probe.
+        self._recorded_ranks: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # Keyed by the probe's hash.
         self._recorded_size = 0
-        self._fitted_parameters: dict[float, SearchParameters] = {}  # Under the recall that it was chosen for.
+        self._fitted_parameters: dict[float, SearchParameters] = {}  # Keyed by the recall that it was selected for.
 
     def __len__(self) -> int:
         return len(self._table["codes"])
@@ -69,17 +69,17 @@ class VectorIndex:
         self._table.settings["quantiser"] = {"name": secrets.token_hex(8), "entries": trained_on}
 
     def invalidate_index(self) -> None:
-        """To be called when the table has changed."""
+        """Call this after the table has changed."""
         if self._loaded:
             self._loaded[1].is_current = False
 
     def build_index(self) -> None:
-        """Do now what the first approximate search would have to."""
+        """Build the index now, so that the first approximate search does not have to."""
         if self._approximate_index:
             self._approximate_index.refresh_indexes()
 
     def append_codes(self, codes: np.ndarray) -> None:
-        """Each row gets a random serial, by which a scan can tell that its place has gone to another."""
+        """Append the codes. Each row gets a random serial, by which the index detects that a row has been reused."""
         self._table["codes"].append_rows(codes)
         self._table["serials"].append_rows(np.frombuffer(secrets.token_bytes(8 * len(codes)), np.int64))
 
@@ -94,7 +94,7 @@ class VectorIndex:
             self._clear_centres(modified[~np.isin(modified, lists.read_all_rows(), kind="table")])
 
     def _clear_centres(self, emptied: np.ndarray) -> None:
-        """The centre of a list whose entries have all gone may be the mean of one person's codes."""
+        """Clear the centres of empty lists, since one may be the mean of an erased person's codes."""
         if len(emptied) and self._approximate_index:
             centres = self._approximate_index.quantiser.centres.copy()
             centres[emptied] = 0
@@ -132,7 +132,7 @@ class VectorIndex:
 
     @property
     def effort(self) -> SearchParameters | None:
-        """The calibration in the file, or else one from the searches so far, while it holds."""
+        """The search parameters in the file, or else those tuned on the searches so far. None if they are stale."""
         settings = self._table.settings
         known = [
             settings["effort"] and SearchParameters.from_state(settings["effort"]),
@@ -150,7 +150,7 @@ class VectorIndex:
             self._table.settings["effort"] = self._fit_parameters().to_state()
 
     def _record_ranks(self, probes: np.ndarray, k: int) -> np.ndarray:
-        """Each probe's exact k nearest rows. On the way, note how the scan would have done. The probes are not kept."""
+        """Return each probe's exact k nearest rows, and record their ranks in the scan. The probes are not stored."""
         assert self._approximate_index
         if list_depths(len(self)) != list_depths(self._recorded_size) or abs(self._recorded_size / len(self) - 1) > 0.1:
             self._recorded_ranks, self._recorded_size = {}, len(self)
@@ -176,9 +176,9 @@ class VectorIndex:
     def find_nearest(
         self, probes: np.ndarray, k: int, allowed: RowMask | None = None, surplus: int = 0
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each probe's nearest rows and their distances. k is at most the number of rows that are allowed.
+        """Return each probe's nearest rows and their distances. k is at most the number of allowed rows.
 
-        There are k columns, and up to `surplus` more that come cheaply, in which −1 stands for no row.
+        There are k columns, and up to `surplus` more from the same scan, in which −1 is padding.
         """
         if self._approximate_index and len(self._recorded_ranks) >= MIN_PROBES:
             self._fit_parameters()
@@ -187,7 +187,7 @@ class VectorIndex:
         sample, rest = np.split(probes, [MIN_PROBES])
         wide = min(k + surplus, len(self))
         first = rescore_candidates(self._table["codes"], sample, self._record_ranks(sample, wide), wide)
-        # After one probe, learning would double the wait. It is left to the next search, which it makes quick.
+        # Tuning would double a single probe's latency, so it is deferred to the next search.
         if len(self._recorded_ranks) >= MIN_PROBES and len(probes) > 1:
             self._fit_parameters()
         if not len(rest):
@@ -200,7 +200,7 @@ class VectorIndex:
     ) -> tuple[np.ndarray, np.ndarray]:
         available = len(self) if allowed is None else allowed.count
         wide, effort = min(k + surplus, available), self.effort
-        # The k nearest of a tenth of the rows lie about as far out as the 10 k nearest of all.
+        # The k nearest of a tenth of the rows are about as distant as the 10 k nearest of all rows.
         measured = effort and get_parameters_for_depth(effort, max(k, NEIGHBOURS) * len(self) / available)
         if not (effort and measured and self._approximate_index):
             return self._search_exactly(probes, wide, allowed)
@@ -209,7 +209,7 @@ class VectorIndex:
         for part in iterate_chunks(len(probes), length, values=1 << 20):
             listed = self._approximate_index.find_candidates(probes[part], measured[0], length, allowed)
             rows[part], distances[part] = rescore_candidates(self._table["codes"], probes[part], listed, wide)
-        if (short := rows[:, k - 1] < 0).any():  # The lists that were scanned held too few.
+        if (short := rows[:, k - 1] < 0).any():  # The scanned lists had too few allowed rows.
             rows[short], distances[short] = self._search_exactly(probes[short], wide, allowed)
         return rows, distances
 
@@ -218,13 +218,13 @@ class VectorIndex:
         return rescore_candidates(self._table["codes"], probes, listed, k)
 
 
-FEW_PROBES = 6  # Up to this many, a search waits for memory and not for arithmetic.
+FEW_PROBES = 6  # Up to this many probes, a search is memory-bound.
 PROBE_BATCH_SIZE = 1024
 RUN_VALUES, RESCORE_VALUES = 1 << 21, 1 << 17  # Sizes that stay in the processor's caches.
 
 
 def _iterate_ranges(codes: Column, rows: np.ndarray | None, width: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """Runs of codes that hold any of the ascending `rows`: the first row, the codes, and the places of those rows."""
+    """Yield each range of codes with any of the ascending `rows`: its first row, its codes and those rows' indices."""
     for part in iterate_chunks(len(codes), width, RUN_VALUES):
         if rows is None:
             indices = np.arange(part.stop - part.start)
@@ -235,7 +235,7 @@ def _iterate_ranges(codes: Column, rows: np.ndarray | None, width: int) -> Itera
 
 
 def _compute_direct_distances(probes: np.ndarray, run: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """(probes, places), with no copy of the codes."""
+    """Return (probes, indices) squared distances, without copying the codes."""
     squares, dim = np.empty((len(probes), len(indices)), np.float32), probes.shape[1]
     for row, probe in zip(squares, probes, strict=True):
         if len(indices) == len(run):
@@ -247,7 +247,7 @@ def _compute_direct_distances(probes: np.ndarray, run: np.ndarray, indices: np.n
 
 
 def _compute_product_distances(probes: np.ndarray, run: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """(probes, places), less each probe's own squared length, which changes no ranking."""
+    """Return (probes, indices) squared distances less each probe's squared length, which changes no ranking."""
     chosen = run if len(indices) == len(run) else run[indices]
     squares = (-2 * probes) @ chosen.T
     squares += np.vecdot(chosen, chosen)
@@ -272,9 +272,9 @@ def find_nearest_rows(codes: Column, probes: np.ndarray, k: int, rows: np.ndarra
 
 
 def rescore_candidates(codes: Column, probes: np.ndarray, listed: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """The nearest k of each probe's listed rows, and their distances. A row may be listed twice, and −1 is none.
+    """Return the nearest k of each probe's candidate rows, and their distances. Rows may repeat, and −1 is padding.
 
-    The distances are from differences, because products blur the smallest.
+    Distances are computed from differences, because the expansion into products loses precision near 0.
     """
     rows = np.sort(listed, axis=1)
     rows[:, 1:][rows[:, 1:] == rows[:, :-1]] = -1

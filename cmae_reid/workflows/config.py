@@ -91,7 +91,7 @@ def _parse_overrides(overrides: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def load_config(name: str | Path, overrides: Iterable[str] = ()) -> RunConfig:
-    """Overrides are written key=value, as in protocol.trials=3."""
+    """Load the config of `run`. Overrides are written key=value, as in protocol.trials=3."""
     return validate_settings(RunConfig, read_settings(name, _parse_overrides(overrides)), name)
 
 
@@ -125,7 +125,7 @@ class BackboneOptions:
 def make_extractor(
     descriptors: Sequence[Spec], options: BackboneOptions, portable: bool, cache: FeatureCache | None = None
 ) -> Extractor:
-    """From the keys of a config's `features` section, or the options of `fit`. It logs the device."""
+    """Create the extractor from a config's `features` section or the options of `fit`, and log its device."""
     backbone = None
     if options.source is not None:
         from cmae_reid.backbones import load_backbone

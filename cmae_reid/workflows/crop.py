@@ -27,7 +27,7 @@ from cmae_reid.video.decoding import CorruptVideoError, Frame, open_video
 log = logging.getLogger(__name__)
 
 PER_TRACK = 8
-MAX_TRACK_GAP_SECONDS = 10  # Trackers forget a lost person after one to three seconds.
+MAX_TRACK_GAP_SECONDS = 10  # Trackers drop a lost track after one to three seconds.
 _CAMERA_NAME = re.compile(r"\w([\w .-]{0,98}\w)?")  # It is a directory name, and must not start a formula.
 
 ManifestRows = list[dict[str, str]]
@@ -117,7 +117,7 @@ def crop(
         raise InputError(f"{out} is inside {video}, where its crops would be read as frames. Choose another --out.")
     recover_transactions(Path(out))  # A killed run may have committed this video, which is then refused below.
     check_output_path(manifest_path, "a manifest written by `crop`", _has_crop_columns, [video, boxes])
-    _read_manifest_rows(manifest_path, camid, video_path, camera is None)  # Refuses a conflict before the work.
+    _read_manifest_rows(manifest_path, camid, video_path, camera is None)  # Detect a conflict before decoding.
 
     opened = open_video(Path(video), fps)
     if (first := next(opened.frames, None)) is None:

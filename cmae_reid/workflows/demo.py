@@ -1,4 +1,4 @@
-"""The `demo` command: the whole job on synthetic people, with no download."""
+"""The `demo` command: the full pipeline on synthetic people, with no download."""
 
 import io
 from dataclasses import dataclass
@@ -53,7 +53,7 @@ def demo(out: StrPath) -> DemoResult:
     _write_crops(test, ENROLLED_PEOPLE)
 
     fit(training / "near", training / "far", layout="{track}").matcher.save(model_path)
-    gallery_path.unlink(missing_ok=True)  # That of an earlier demo holds an earlier model.
+    gallery_path.unlink(missing_ok=True)  # An earlier demo's gallery holds another model.
     index(model_path, test / "near", gallery_path, layout="{person}")
     searches = search(gallery_path, [test / "far"], k=5, layout="{track}", by_track=True, by_person=True)
     write_file(page_path, searches.html())

@@ -12,7 +12,7 @@ from cmae_reid.model.matcher import Matcher
 from cmae_reid.serialization.atomic_write import StrPath, check_writable
 from cmae_reid.stores.model_files import detect_file_kind, is_milvus
 from cmae_reid.workflows.arguments import load_matcher, open_gallery
-from cmae_reid.workflows.upkeep import remove
+from cmae_reid.workflows.maintenance import remove
 
 __all__ = ["IndexResult", "index", "remove"]
 

@@ -1,4 +1,4 @@
-"""`info`: what a model or a gallery holds, and where it came from."""
+"""`info`: the contents and provenance of a model or a gallery."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def describe_model(matcher: Matcher) -> dict[str, Any]:
 
 
 def info(location: StrPath) -> dict[str, Any]:
-    """JSON values that describe a model or a gallery. Every checksum in a file is checked on the way."""
+    """Return JSON values that describe a model or a gallery, and verify every checksum in its file."""
     if detect_file_kind(location) != "gallery":
         file = load_model_file(location)
         return {"kind": "model", "format": file.version, "model": describe_model(Matcher.from_file(file))}

@@ -110,7 +110,7 @@ def is_results_csv(path: Path) -> bool:
 
 
 def load_entry_thumbnail(path: StrPath) -> str | None:
-    """A thumbnail as a data URL, or None. The gallery holds codes, so its images may have moved on."""
+    """Return a thumbnail as a data URL, or None if the image is missing or unreadable."""
     from cmae_reid.pages import encode_thumbnail
 
     try:
@@ -120,7 +120,7 @@ def load_entry_thumbnail(path: StrPath) -> str | None:
 
 
 def format_heading(result: ProbeResult) -> str:
-    """What was searched for."""
+    """Return the probe's key, or a description of its track."""
     if "track" not in result:
         return result["probe"]
     camera = f" of camera {result['camid']}" if "camid" in result else ""
@@ -128,7 +128,7 @@ def format_heading(result: ProbeResult) -> str:
 
 
 def format_verdict(result: ProbeResult) -> str | None:
-    """In words, if there is a threshold to judge by."""
+    """Return the verdict as text, or None if the search had no threshold."""
     if "threshold" not in result:
         return None
     if accepted := sum(match["accepted"] for match in result["matches"]):
@@ -145,7 +145,7 @@ def format_verdict(result: ProbeResult) -> str | None:
 
 
 def _encode_sources(matcher: Matcher, sources: Sequence[Source]) -> tuple[dict[int, np.ndarray], list[str]]:
-    """The code of each sample that can be read, under its place among all of the samples, and the failures."""
+    """Return each readable sample's code, keyed by its index in the concatenated sources, and the failures."""
     images: dict[int, Sample] = {}
     jobs, start = [], 0
     for source in sources:
@@ -187,7 +187,7 @@ def _read_probes(sources: SourceLike | Iterable[SourceLike], layout: str | None,
 
 
 def _group_probes(sources: Sequence[Source], by_track: bool) -> list[list[int]]:
-    """Places among all of the samples. A tracker counts afresh in each video, so each source has its own tracks."""
+    """Return each probe's indices in the concatenated sources. Track ids restart in each source."""
     if not by_track:
         return [[index] for index in range(sum(map(len, sources)))]
     tracks: dict[object, list[int]] = {}

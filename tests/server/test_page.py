@@ -15,7 +15,7 @@ from cmae_reid.data.feedback import Feedback
 from cmae_reid.data.synthetic import draw_pedestrian
 from cmae_reid.workflows.index import index
 from cmae_reid.workflows.link import link
-from cmae_reid.workflows.upkeep import remove
+from cmae_reid.workflows.maintenance import remove
 
 pytestmark = pytest.mark.slow
 
