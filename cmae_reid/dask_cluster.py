@@ -24,7 +24,7 @@ from weakref import WeakKeyDictionary
 from threadpoolctl import threadpool_limits
 
 from cmae_reid.arrays import enable_memory_reuse
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_option
 
 CONNECT_TIMEOUT_SECONDS = 10
 WORKER_TIMEOUT_SECONDS = 60  # How long to wait for a worker to reconnect when none is left.
@@ -152,7 +152,9 @@ def open_cluster_pool(address: str) -> Iterator[tuple[Executor, int]]:
     try:
         from distributed import Client
     except ImportError:
-        raise InputError('--scheduler needs Dask. Install the "dask" extra: pip install ".[dask]".') from None
+        raise InputError(
+            f'{format_option("scheduler")} needs Dask. Install the "dask" extra: pip install ".[dask]".'
+        ) from None
     try:
         with warnings.catch_warnings(action="ignore"):  # Dask's version warning would precede `_check_versions`.
             client = Client(address, timeout=CONNECT_TIMEOUT_SECONDS, set_as_default=False)

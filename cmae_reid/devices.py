@@ -4,14 +4,14 @@ import re
 import shutil
 import warnings
 
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_option
 
 
 def resolve_device(device: str) -> str:
     """Return "cpu" or "cuda:N" for "auto", "cpu", "cuda" or "cuda:N"."""
     match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", str(device).lower())
     if not match:
-        raise InputError(f"--device is {device!r}. Expected auto, cpu, cuda or cuda:N.")
+        raise InputError(f"{format_option('device')} is {device!r}. Expected auto, cpu, cuda or cuda:N.")
     if match[0] == "cpu" or (match[0] == "auto" and not shutil.which("nvidia-smi")):  # Importing torch takes seconds.
         return "cpu"
     import torch
@@ -24,6 +24,6 @@ def resolve_device(device: str) -> str:
     if match[0] == "auto":
         return "cpu"
     raise InputError(
-        f"--device is {device}, but torch {torch.__version__} can use {device_count} CUDA device(s). Check that the "
-        "NVIDIA driver supports this build of torch, or give --device cpu."
+        f"{format_option('device')} is {device}, but torch {torch.__version__} can use {device_count} CUDA device(s). "
+        f"Check that the NVIDIA driver supports this build of torch, or give {format_option('device', 'cpu')}."
     )

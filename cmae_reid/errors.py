@@ -1,11 +1,17 @@
 """The exceptions whose messages are meant for users. The command line prints them without a traceback."""
 
 import reprlib
+import shlex
 import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
+
+
+_uses_flags = False  # Not a ContextVar, which worker threads would not inherit.
 
 
 class CMAEError(Exception):
@@ -22,6 +28,34 @@ class ImageError(InputError):
 
 class StorageError(CMAEError):
     """A saved file cannot be read, or a new one cannot be written."""
+
+
+@contextmanager
+def use_flags(enabled: bool = True) -> Iterator[None]:
+    """Return a context in which messages name the command line's flags, or with False the parameters."""
+    global _uses_flags
+    previous, _uses_flags = _uses_flags, enabled
+    try:
+        yield
+    finally:
+        _uses_flags = previous
+
+
+def format_option(name: str, value: object = None, *, flag: str | None = None) -> str:
+    """Return the parameter `name`, with any `value`, as the running interface spells it.
+
+    That is --input-size on the command line, and `input_size` in Python and over HTTP. The server's page replaces a
+    name in backticks with its control's label. Give `flag` where it does not follow from `name`.
+    """
+    if not _uses_flags:
+        return f"`{name}`" if value is None else f"`{name}={value!r}`"
+    flag = flag or "--" + name.replace("_", "-")
+    return flag if value is None else f"{flag} {shlex.quote(str(value))}"
+
+
+def format_call(command: str, name: str) -> str:
+    """Return `command` with the parameter `name`: fit --site on the command line, and otherwise fit(site=...)."""
+    return f"{command} {format_option(name)}" if _uses_flags else f"{command}({name}=...)"
 
 
 def escape_control_characters(text: object) -> str:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from cmae_reid.backbones.network import Preprocessing, get_first_line
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_option
 from cmae_reid.serialization.schema import CheckpointState
 
 if TYPE_CHECKING:
@@ -137,6 +137,6 @@ def restore_weights(module: torch.nn.Module, weights: Mapping[str, np.ndarray]) 
     if missing := [name for name in needed if name not in weights]:
         raise InputError(
             f"The saved backbone lacks {len(missing)} weights of the installed {type(module).__name__}, such as "
-            f"{missing[0]}. Give --device cpu, or fit the model again."
+            f"{missing[0]}. Give {format_option('device', 'cpu')}, or fit the model again."
         )
     module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()}, strict=False)

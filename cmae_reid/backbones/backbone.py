@@ -24,7 +24,7 @@ from cmae_reid.backbones.network import (
 )
 from cmae_reid.backbones.openvino_backend import OpenVinoNetwork
 from cmae_reid.devices import resolve_device
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_option
 from cmae_reid.serialization.schema import BackboneState, CheckpointState
 
 if TYPE_CHECKING:
@@ -176,7 +176,9 @@ class Backbone:
         if resolved == self.device:
             return self
         if not (module := self.get_torch_network()):
-            raise InputError(f"--device is {device}, but this backbone is a graph, which runs on the CPU only.")
+            raise InputError(
+                f"{format_option('device')} is {device}, but this backbone is a graph, which runs on the CPU only."
+            )
         return self._replace_attributes(module=module.to_device(resolved))
 
     def __call__(

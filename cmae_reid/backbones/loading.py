@@ -25,7 +25,7 @@ from cmae_reid.backbones.backbone import Backbone, check_embedding
 from cmae_reid.backbones.network import DEFAULT_INPUT_SIZE, IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from cmae_reid.backbones.openvino_backend import OpenVinoNetwork, read_graph
 from cmae_reid.devices import resolve_device
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_option
 from cmae_reid.paths import HUB_PREFIX, get_cache_directory, resolve_file
 from cmae_reid.serialization.schema import CheckpointState
 
@@ -77,7 +77,7 @@ def load_backbone(
         device: "auto", "cpu", "cuda" or "cuda:N".
     """
     if pixels is not None and pixels not in PIXELS:
-        raise InputError(f"--pixels is {pixels!r}. It must be {_CHOICES}.")
+        raise InputError(f"{format_option('pixels')} is {pixels!r}. It must be {_CHOICES}.")
     size = None if input_size is None else _parse_input_size(input_size)
     resolve_device(device)  # Rejects an invalid name before any download.
     if isinstance(source, Backbone):
@@ -125,7 +125,9 @@ def _parse_input_size(input_size: str | Sequence[int]) -> list[int]:
         re.split(r"\s*[xX×]\s*", input_size.strip()) if isinstance(input_size, str) else list(map(str, input_size))
     )
     if len(lengths) != 2 or not all(length.isdecimal() and 1 <= int(length) <= MAX_INPUT_SIDE for length in lengths):
-        raise InputError(f"--input-size is {input_size!r}. Expected HEIGHTxWIDTH, each from 1 to {MAX_INPUT_SIDE}.")
+        raise InputError(
+            f"{format_option('input_size')} is {input_size!r}. Expected HEIGHTxWIDTH, each from 1 to {MAX_INPUT_SIDE}."
+        )
     return [int(length) for length in lengths]
 
 
@@ -136,8 +138,8 @@ def _assume_preprocessing(
     height, width = size or default_size
     if not (size and pixels):
         log.info(
-            f"{name} does not record its preprocessing. Using {height} × {width} input and "
-            f"{pixels or 'imagenet'} pixels; if it was trained otherwise, give --input-size and --pixels."
+            f"{name} does not record its preprocessing. Using {height} × {width} input and {pixels or 'imagenet'} "
+            f"pixels; if it was trained otherwise, give {format_option('input_size')} and {format_option('pixels')}."
         )
     return Preprocessing([height, width])
 
@@ -151,7 +153,7 @@ def _convert_module(
 ) -> Backbone:
     """Return `module` as a backbone on the CPU. `pixels` and `size` override `preprocessing`."""
     if pixels == "bgr":
-        raise InputError("A torch checkpoint or module takes RGB. --pixels cannot be bgr.")
+        raise InputError(f"A torch checkpoint or module takes RGB. {format_option('pixels')} cannot be bgr.")
     size = size or list(preprocessing.size)
     if pixels:
         preprocessing = Preprocessing(size, **PIXELS[pixels])
@@ -183,9 +185,9 @@ def _download_omz() -> Path:
 def _resolve_pixels(provided: str | None, known: str | None, path: Path) -> str:
     """Return the input range from `provided` or `known`. A wrong default would silently reduce accuracy."""
     if provided and known and provided != known:
-        raise InputError(f"{path} takes {known} pixels, not {provided}. Leave --pixels out.")
+        raise InputError(f"{path} takes {known} pixels, not {provided}. Leave {format_option('pixels')} out.")
     if not (pixels := provided or known):
-        raise InputError(f"{path} does not say what pixels it takes. Give --pixels: {_CHOICES}.")
+        raise InputError(f"{path} does not say what pixels it takes. Give {format_option('pixels')}: {_CHOICES}.")
     return pixels
 
 
@@ -200,8 +202,8 @@ def _check_single_normalisation(graph: OpenVinoNetwork, pixels: str, path: Path)
         return
     if pixels not in expected:
         raise InputError(
-            f"{path} normalises its own input, as {gain:.3g} × value {offset:+.3g}, so --pixels {pixels} is wrong. "
-            f"Give --pixels {' or '.join(expected)}."
+            f"{path} normalises its own input, as {gain:.3g} × value {offset:+.3g}, so {format_option('pixels')} "
+            f"{pixels} is wrong. Give {format_option('pixels')} {' or '.join(expected)}."
         )
 
 
@@ -249,7 +251,10 @@ def _get_input_layout(inputs: list[Any], path: Path, requested_size: list[int] |
     fixed_size = lengths[1:3] if channels_last else lengths[2:]
     size = [fixed or default for fixed, default in zip(fixed_size, requested_size or DEFAULT_INPUT_SIZE, strict=True)]
     if requested_size and size != requested_size:
-        raise InputError(f"{path} has the fixed input size {size[0]} × {size[1]}. Omit --input-size.")
+        raise InputError(f"{path} has the fixed input size {size[0]} × {size[1]}. Omit {format_option('input_size')}.")
     if not requested_size and None in fixed_size:
-        log.info(f"{path.name} accepts any input size. Using {size[0]} × {size[1]}; --input-size changes that.")
+        log.info(
+            f"{path.name} accepts any input size. Using {size[0]} × {size[1]}; {format_option('input_size')} changes "
+            "that."
+        )
     return {"size": size, "channels_last": channels_last}

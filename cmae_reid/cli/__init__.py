@@ -10,7 +10,7 @@ from typer import Argument
 from cmae_reid.cli import gallery_commands, model_commands
 from cmae_reid.cli.console import enable_console_logging, print_warning
 from cmae_reid.cli.signals import handle_termination_signals
-from cmae_reid.errors import CMAEError
+from cmae_reid.errors import CMAEError, use_flags
 from cmae_reid.progress import enable_progress
 
 app = typer.Typer(
@@ -47,7 +47,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with handle_termination_signals(), enable_progress(), enable_console_logging():
+        with handle_termination_signals(), enable_progress(), enable_console_logging(), use_flags():
             app()
     except CMAEError as error:
         print_warning(f"Error: {error}")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from cmae_reid.data.labels import canonicalise_label
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_option
 
 _MSMT17 = re.compile(r"(\d{4})_\d{3}_(\d\d)_\d{4}(?:morning|noon|afternoon)_")  # 0000_000_01_0303morning_0015_0.jpg
 _CUHK03 = re.compile(r"([1-5]_\d{3})_([12])_\d\d\.")  # 1_001_2_06.png: the camera pair, its person, the view, the shot.
@@ -91,9 +91,13 @@ class Layout:
         levels = tuple(pattern.strip().replace("\\", "/").strip("/").split("/"))
         for level in levels:
             if level not in LEVELS:
-                raise InputError(f"--layout has {level!r}. Join any of {', '.join(LEVELS)} with /, and quote it.")
+                raise InputError(
+                    f"{format_option('layout')} has {level!r}. Join any of {', '.join(LEVELS)} with /, and quote it."
+                )
             if level != "{}" and levels.count(level) > 1:
-                raise InputError(f"--layout has {level} twice. Use {{}} for a level that means nothing.")
+                raise InputError(
+                    f"{format_option('layout')} has {level} twice. Use {{}} for a level that means nothing."
+                )
         return cls(levels)
 
     def __str__(self) -> str:
@@ -109,8 +113,8 @@ class Layout:
         directories = image.parts[:-1]
         if len(directories) < self.depth or (len(directories) > self.depth and self.levels[-1] != "{}"):
             raise InputError(
-                f"{image} is {len(directories)} directory(s) deep, which does not fit --layout '{self}'. "
-                "Name each level, with {} for those that mean nothing."
+                f"{image} is {len(directories)} directory(s) deep, which does not fit "
+                f"{format_option('layout')} '{self}'. Name each level, with {{}} for those that mean nothing."
             )
         named = dict(zip(self.levels, directories, strict=False))
         pid, camid = _parse_person(named["{person}"]) if "{person}" in named else None, named.get("{camera}")
@@ -139,8 +143,8 @@ def _raise_ambiguous(image: Path, uncertainty: str) -> NoReturn:
         levels[-2] = "{camera}"
     example = "/".join("{}" if level in levels[index + 1 :] else level for index, level in enumerate(levels))
     raise AmbiguousLayoutError(
-        f"Cannot tell who is in {image}: {uncertainty}. Name the directory levels with --layout, as in '{example}', "
-        "from {person}, {camera}, {track} and {} for a level that means nothing."
+        f"Cannot tell who is in {image}: {uncertainty}. Name the directory levels with {format_option('layout')}, as "
+        f"in '{example}', from {{person}}, {{camera}}, {{track}} and {{}} for a level that means nothing."
     )
 
 
@@ -199,7 +203,7 @@ def _check_msmt17_splits(images: Sequence[Path]) -> None:
     if len(splits) > 1:
         raise AmbiguousLayoutError(
             f"{splits['train']} and {splits['test']} are from two splits of MSMT17, which give different people the "
-            "same numbers. Give one split, or --layout '{}' if the numbers do not repeat."
+            f"same numbers. Give one split, or {format_option('layout', '{}')} if the numbers do not repeat."
         )
 
 

@@ -15,7 +15,7 @@ from cmae_reid.data.manifest import MANIFEST_NAME, MANIFEST_SUFFIXES, read_manif
 from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.track_parts import split_reused_tracks
 from cmae_reid.data.validation import check_domains, drop_gallery_copies
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_call, format_option
 from cmae_reid.serialization.atomic_write import StrPath
 
 log = logging.getLogger(__name__)
@@ -119,7 +119,9 @@ def read_source(
         raise InputError(f"{source} does not exist. Check the path.")
     if isinstance(source, InMemoryTable) or _has_suffix(source, FEATURE_SUFFIXES + MANIFEST_SUFFIXES):
         if levels:
-            log.warning(f"--layout is for directories, so the labels of {source} are those that it lists.")
+            log.warning(
+                f"{format_option('layout')} is for directories, so the labels of {source} are those that it lists."
+            )
         return _read_listed_samples(source, role)
     if root is not None and source.resolve() != Path(root).resolve():
         return _read_subtree(source, Path(root).resolve(), levels)
@@ -146,7 +148,7 @@ def read_bridge(bridge: SourceLike, gallery: Source) -> np.ndarray:
     """Return the (gallery rows, dimensions) features of the downscaled gallery, in the gallery's order by key."""
     source = resolve_source(bridge, "bridge")
     if isinstance(source, Path) and not _has_suffix(source, FEATURE_SUFFIXES):
-        raise InputError(f"--bridge {source} must be a .npy or .npz file of features. Check the path.")
+        raise InputError(f"{format_option('bridge')} {source} must be a .npy or .npz file of features. Check the path.")
     rows = read_features(source) if isinstance(source, Path) else read_source(source)
     if rows.features is None:
         raise InputError(f"{source} needs the column features.")
@@ -166,7 +168,7 @@ def read_site(path: SourceLike, layout: str | None = None) -> Source:
     if cameraless := [sample for sample in site.samples if sample.camid is None]:
         raise InputError(
             f"{len(cameraless):,} of the site's {len(site):,} samples have no camera, such as {cameraless[0].key}. "
-            "Give --layout, as in '{camera}/{track}', or a manifest with the column camid."
+            f"Give {format_option('layout')}, as in '{{camera}}/{{track}}', or a manifest with the column camid."
         )
     check_spellings((sample.pid for sample in site.samples), "person")
     check_spellings((sample.camid for sample in site.samples), "camera")
@@ -177,9 +179,9 @@ def _read_manifest_domains(path: Path | InMemoryTable) -> tuple[Source, Source]:
     roles = _read_roles(path)
     if None in roles:
         raise InputError(
-            f"{path} has no header named role, to tell the gallery from the probes. "
-            "Add that column, or give one manifest as --gallery and another as --probes. "
-            "For a site of many cameras, use fit --site."
+            f"{path} has no header named role, to tell the gallery from the probes. Add that column, or give one "
+            f"manifest as {format_option('gallery')} and another as {format_option('probes')}. For a site of many "
+            f"cameras, use {format_call('fit', 'site')}."
         )
     if "gallery" not in roles:
         raise InputError(f"{path} has no row with the role gallery. Add the sharp images.")
@@ -214,8 +216,9 @@ def _warn_of_numbered_directories(gallery: Path, probes: Path, domains: tuple[So
         if not (path.is_dir() and people and all(map(_TRACKER_ID.fullmatch, people))):
             return
     log.warning(
-        "The numbered directories are taken for people, with one number meaning one person in both domains. "
-        "If they are a tracker's, give --layout '{track}'. If not, --layout '{person}' says so."
+        "The numbered directories are taken for people, with one number meaning one person in both domains. If they "
+        f"are a tracker's, give {format_option('layout', '{track}')}. If not, {format_option('layout', '{person}')} "
+        "says so."
     )
 
 
@@ -236,11 +239,15 @@ def read_gallery_and_probes(
     if manifest is not None and gallery is None and probes is None:
         if layout is not None:
             raise InputError(
-                "--layout is for directories. A manifest lists its own labels, so give only one of the two."
+                f"{format_option('layout')} is for directories. A manifest lists its own labels, so give only one of "
+                "the two."
             )
         domains = _read_manifest_domains(resolve_source(manifest, "manifest"))
     elif manifest is not None or gallery is None:
-        raise InputError("Give either --gallery, with --probes if there are any, or --manifest.")
+        raise InputError(
+            f"Give either {format_option('gallery')}, with {format_option('probes')} if there are any, or "
+            f"{format_option('manifest')}."
+        )
     elif probes is None:
         sharp = read_source(gallery, layout, "gallery")
         domains = sharp, sharp.subset([])

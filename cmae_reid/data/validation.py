@@ -12,7 +12,7 @@ import xxhash
 from cmae_reid.data.images import InMemoryImage, read_image
 from cmae_reid.data.labels import check_spellings
 from cmae_reid.data.samples import Source
-from cmae_reid.errors import ImageError, InputError
+from cmae_reid.errors import ImageError, InputError, format_option
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def _check_not_swapped(gallery: Source, probes: Source, any_sizes: bool) -> None
     if is_swapped and not any_sizes:
         raise InputError(
             f"The probes are sharper than the gallery, and {(probe_area / gallery_area) ** 0.5:.1f} times as large. "
-            "Are the two swapped? The gallery is the sharp domain. To fit as it is, give --scale 1."
+            f"Are the two swapped? The gallery is the sharp domain. To fit as it is, give {format_option('scale', 1)}."
         )
     if is_swapped or probe_detail > MIN_DETAIL_RATIO * gallery_detail:
         log.warning("The probes are sharper than the gallery. Are the two swapped? The gallery is the sharp domain.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cmae_reid.data.samples import Sample
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_option
 from cmae_reid.gallery.gallery import Gallery
 from cmae_reid.gallery.search import SearchRequest, search_samples
 from cmae_reid.metrics import OPEN_SET_TITLES
@@ -67,7 +67,8 @@ def measure_open_set(
     enrolled_count = enrolled_count or len(people) // 2
     if not 0 < enrolled_count < len(people):
         raise InputError(
-            "--false-match-rate needs more labelled people in both domains, so that some can be impostors."
+            f"{format_option('false_match_rate')} needs more labelled people in both domains, so that some can be "
+            "impostors."
         )
     other_cameras = all(sample.camid is not None for sample in (*gallery, *probes))
     request = SearchRequest(HIT_COUNT, false_match_rate=rate, other_cameras=other_cameras)

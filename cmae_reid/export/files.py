@@ -12,7 +12,7 @@ from cmae_reid.backbones.network import get_first_line
 from cmae_reid.backbones.onnx_builder import merge_onnx_graphs
 from cmae_reid.backbones.openvino_backend import CORE, CompiledModel, ov
 from cmae_reid.data.synthetic import draw_pedestrian
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_option
 from cmae_reid.estimator.encoders import CoupledEncoders
 from cmae_reid.estimator.site_encoders import SiteEncoders
 from cmae_reid.export.graph import PortableModel
@@ -69,11 +69,15 @@ def _list_earlier_export(directory: Path) -> set[Path]:
 def _to_portable_model(matcher: Matcher) -> PortableModel:
     extractor = matcher.extractor
     if extractor is None:
-        raise InputError("This model was fitted on features, so it has no network. Fit with --backbone and --portable.")
+        raise InputError(
+            f"This model was fitted on features, so it has no network. Fit with {format_option('backbone')} and "
+            f"{format_option('portable')}."
+        )
     if extractor.specs or not extractor.backbone or not isinstance(matcher.encoders, CoupledEncoders | SiteEncoders):
         names = ", ".join(spec["name"] for spec in extractor.specs)
         raise InputError(
-            f"This model uses descriptors that no graph holds ({names}). Fit with --backbone and --portable."
+            f"This model uses descriptors that no graph holds ({names}). Fit with {format_option('backbone')} and "
+            f"{format_option('portable')}."
         )
     if not extractor.backbone.graph:
         raise InputError("This model's backbone could not be turned into a graph, so it cannot be exported.")

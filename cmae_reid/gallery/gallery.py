@@ -17,7 +17,7 @@ from cmae_reid.arrays import format_label, validate_matrix
 from cmae_reid.data.labels import fold_label, normalise_camera_name
 from cmae_reid.data.samples import Sample, compute_track_means, group_by_track
 from cmae_reid.data.times import Time, to_timestamp
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_option
 from cmae_reid.gallery import kept_images
 from cmae_reid.gallery.labels import (
     Spellings,
@@ -457,7 +457,9 @@ class Gallery:
             own_filter = replace(search_filter, excluded=(*search_filter.excluded, *own_cameras))
             hits = ranker.find_hits(self.store, codes, samples, own_filter)
             if by_person and hits.keys.size and not self._has_labelled_entries(hits):
-                raise InputError("--by-person needs labelled entries, and this gallery has none. Omit the option.")
+                raise InputError(
+                    f"{format_option('by_person')} needs labelled entries, and this gallery has none. Omit the option."
+                )
             if false_match_rate is None:
                 return hits
 

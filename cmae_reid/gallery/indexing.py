@@ -18,7 +18,7 @@ from cmae_reid.data.feature_files import is_row_key
 from cmae_reid.data.images import SUFFIXES, InMemoryImage, read_crop
 from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.sources import find_numbered_person, read_source
-from cmae_reid.errors import ImageError, InputError
+from cmae_reid.errors import ImageError, InputError, format_option
 from cmae_reid.gallery.gallery import Gallery
 from cmae_reid.gallery.kept_images import find_image_path, get_kept_image_directory, has_kept_image
 from cmae_reid.gallery.maintenance import is_file_missing
@@ -335,7 +335,7 @@ class Indexer:
         if used_layout is None and not is_table and (pid := find_numbered_person(source)):
             raise InputError(
                 f"Cannot tell whether the directory {pid} in {root or path} is a person or a tracker's id, which other "
-                "people share. Give --layout '{person}' or --layout '{track}'."
+                f"people share. Give {format_option('layout', '{person}')} or {format_option('layout', '{track}')}."
             )
         if source.features is not None:
             self.feature_file_digest = hash_bytes(os.fsencode(path.resolve()))

@@ -29,7 +29,9 @@ def get_kept_image_directory(gallery_location: StrPath) -> Path:
 def get_kept_image_path(gallery_location: str, data: bytes) -> Path:
     """Return where an upload with these bytes is kept. Nothing that a client names is part of the path."""
     if is_milvus(gallery_location):
-        raise InputError("keep_image needs a gallery file, beside which the image is kept. This gallery is in Milvus.")
+        raise InputError(
+            "`keep_image` needs a gallery file, beside which the image is kept. This gallery is in Milvus."
+        )
     with Image.open(io.BytesIO(data)) as image:
         suffix = (image.format or "png").lower()
     return get_kept_image_directory(gallery_location) / f"{hash_bytes(data)}.{suffix}"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cmae_reid.data.feature_files import is_row_key
 from cmae_reid.data.times import MIN_ABSOLUTE_TIMESTAMP
-from cmae_reid.errors import InputError, escape_control_characters
+from cmae_reid.errors import InputError, escape_control_characters, format_option
 from cmae_reid.gallery.gallery import Gallery
 from cmae_reid.gallery.kept_images import has_kept_image
 from cmae_reid.model.matcher import Matcher
@@ -102,7 +102,7 @@ def _check_sources_are_present(gallery: Gallery, images: list[Entry], missing_ke
             raise InputError(
                 f"None of the gallery's {count:,} images under {directory} is there, as if a disk were not mounted. "
                 "Nothing was pruned. If they have moved, index their new directory. If they are deleted, use "
-                "--remove-folder."
+                f"{format_option('folders', flag='--remove-folder')}."
             )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from cmae_reid import tuning
 from cmae_reid.data.samples import Sample
 from cmae_reid.data.times import Time, format_time
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_option
 from cmae_reid.gallery.gallery import Gallery, check_hit_count
 from cmae_reid.gallery.match_rates import compute_mean_cosine
 from cmae_reid.gallery.ranking import Hits
@@ -93,9 +93,12 @@ def check_request(matcher: Matcher, samples: Sequence[Sample], request: SearchRe
     if request.transit_times:
         matcher.compute_transit_bonuses([], [])
     for sample in samples if request.other_cameras or request.transit_times else ():
-        option = "--transit-times" if request.transit_times else "--other-cameras"
+        option = format_option("transit_times" if request.transit_times else "other_cameras")
         if sample.camid is None:
-            raise InputError(f"{option} needs the camera of {sample.key}. Give --probe-camera, --layout or a manifest.")
+            raise InputError(
+                f"{option} needs the camera of {sample.key}. Give {format_option('probe_camera')}, "
+                f"{format_option('layout')} or a manifest."
+            )
         if request.transit_times and sample.time is None:
             raise InputError(f"{option} needs the time of {sample.key}. Give a manifest with the column time.")
 

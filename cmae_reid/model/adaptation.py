@@ -11,7 +11,7 @@ from cmae_reid.arrays import count_pixels, sample_indices
 from cmae_reid.data.bridge import Bridge
 from cmae_reid.data.degrade import MLR, validate_scales
 from cmae_reid.data.samples import Source
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_option
 from cmae_reid.features.extractor import Extractor
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,10 @@ def build_bridge(images: TrainingImages, scale: float | Sequence[float] | None =
         summary = f"shrunk to the probes' sizes, by about {' to '.join(extremes)}"
     log.info(f"Bridge: the gallery {summary}{', and JPEG-compressed like the probes' if rule.jpeg else ''}.")
     if rule.areas and rule.get_scale(gallery_area, 0) < 1.2:
-        log.info("The probes are about as large as the gallery. If they were upscaled from smaller ones, give --scale.")
+        log.info(
+            "The probes are about as large as the gallery. If they were upscaled from smaller ones, give "
+            f"{format_option('scale')}."
+        )
     return rule
 
 
@@ -63,10 +66,13 @@ def fit_adapters(extractor: Extractor, images: TrainingImages, bridge: Bridge, r
     if not len(small_areas):
         small_areas = np.array([count_pixels(bridge.apply_random(image)) for image in sharp_images])
     areas = [*images.gallery_areas.tolist(), *small_areas.tolist()]
-    required_by = "--refine-steps" if refine_steps else None
+    required_by = format_option("refine_steps") if refine_steps else None
     backbone = adapt(extractor.backbone, sharp_images, areas, bridge.apply_for_area, required_by=required_by)
     if refine_steps and not backbone.sets:
-        log.warning("--refine-steps has no effect: no set of adapters reduced the validation error, so none was kept.")
+        log.warning(
+            f"{format_option('refine_steps')} has no effect: no set of adapters reduced the validation error, so none "
+            "was kept."
+        )
     elif refine_steps:
         from cmae_reid.refinement import refine_adapters  # It imports torch.
 
@@ -80,9 +86,12 @@ def check_refinement(extractor: Extractor | None, step_count: int) -> None:
     """Raise an `InputError` if `step_count` is negative, or positive without a backbone that torch can run."""
     backbone = extractor.backbone if extractor else None
     if step_count < 0:
-        raise InputError(f"--refine-steps is {step_count}. Expected 0 or more.")
+        raise InputError(f"{format_option('refine_steps')} is {step_count}. Expected 0 or more.")
     if step_count and not (backbone and (backbone.module or backbone.checkpoint)):
-        raise InputError("--refine-steps needs a backbone that torch can run: a checkpoint, a module, timm: or hf://.")
+        raise InputError(
+            f"{format_option('refine_steps')} needs a backbone that torch can run: a checkpoint, a module, timm: or "
+            "hf://."
+        )
 
 
 def lower_precision(extractor: Extractor, *sources: Source) -> Extractor:

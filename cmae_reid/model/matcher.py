@@ -21,7 +21,7 @@ from cmae_reid.data.samples import (
     map_images,
 )
 from cmae_reid.devices import resolve_device
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_call, format_option
 from cmae_reid.estimator.encoders import Encoders, PlainEncoders, attach_model_id, check_raw_features_allowed
 from cmae_reid.estimator.hubness import remix_codes
 from cmae_reid.estimator.loading import load_encoders
@@ -268,8 +268,8 @@ class Matcher:
         """Return the (probes, entries) weighted log priors of the delays, to subtract from squared distances."""
         if self.transit_times is None:
             raise InputError(
-                "--transit-times needs a model from `fit --site` whose tracks had times that showed routes. This one "
-                "has none."
+                f"{format_option('transit_times')} needs a model from `{format_call('fit', 'site')}` whose tracks had "
+                "times that showed routes. This one has none."
             )
         cameras, entry_cameras = (
             self.encoders.find_cameras([sample.camid for sample in part]) for part in (probes, entries)

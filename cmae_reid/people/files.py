@@ -15,7 +15,7 @@ from cmae_reid.data.feedback import Feedback, FeedbackFile, TrackName, normalise
 from cmae_reid.data.samples import Sample, group_by_track
 from cmae_reid.data.track_parts import get_whole_name
 from cmae_reid.data.tracks import Tracks
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_option
 from cmae_reid.people.review_file import ReviewFile
 from cmae_reid.people.table import PeopleTable
 from cmae_reid.serialization.atomic_write import (
@@ -92,7 +92,7 @@ class PeopleFiles:
         if previous_names.isdisjoint(source_names) and any(previous.count_erased_rows()):
             raise InputError(
                 f"The source has none of the tracks in {self.table_path}, so the marks and added columns in "
-                f"{self.directory} would be deleted. Choose another --out, or delete that directory."
+                f"{self.directory} would be deleted. Choose another {format_option('out')}, or delete that directory."
             )
         return previous
 

@@ -9,7 +9,7 @@ from typing import Any
 from cmae_reid.data.feedback import Feedback, MarkedPair, TrackName
 from cmae_reid.data.samples import Sample
 from cmae_reid.data.tracks import Tracks
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_option
 
 _TRACKS_KEY = "cmae_reid_tracks"
 
@@ -36,7 +36,8 @@ class ReviewFile:
             return cls(list(content[_TRACKS_KEY]), content.get("columns", ()), Feedback(pairs))
         except OSError, ValueError, KeyError, TypeError, AttributeError:
             raise InputError(
-                f"{path.parent} has no readable review.json. Give the --out of `link`, or delete a damaged file."
+                f"{path.parent} has no readable review.json. Give the {format_option('out')} of `link`, or delete a "
+                "damaged file."
             ) from None
 
     @staticmethod

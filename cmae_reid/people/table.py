@@ -7,7 +7,7 @@ from pathlib import Path
 from cmae_reid.data.feedback import TrackName, normalise_track_name
 from cmae_reid.data.labels import normalise_column_name, parse_label
 from cmae_reid.data.tables import Row, Table, escape_formula
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_option
 
 REQUIRED_COLUMNS = ("camid", "track", "person")
 _MAX_PERSON_DIGITS = 9
@@ -45,8 +45,9 @@ class PeopleTable:
                 unlinked_names.add(normalise_track_name(name))
             else:
                 raise InputError(
-                    f"{path}, line {row.line}: person is {row.values['person']!r}, and not a number from `link`. "
-                    "The file would be replaced, so put names in a column of their own, or choose another --out."
+                    f"{path}, line {row.line}: person is {row.values['person']!r}, and not a number from `link`. The "
+                    "file would be replaced, so put names in a column of their own, or choose another "
+                    f"{format_option('out')}."
                 )
             cells = [_get_cell(row.cells, index) for index in added_indices]
             if any(cells) and added_cells.setdefault(name, cells) != cells:

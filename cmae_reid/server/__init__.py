@@ -8,7 +8,7 @@ import socket
 
 from threadpoolctl import threadpool_limits
 
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, use_flags
 from cmae_reid.gallery.gallery import Gallery
 from cmae_reid.progress import pause_heartbeat
 from cmae_reid.serialization.atomic_write import StrPath
@@ -57,5 +57,5 @@ def serve(
         # There is no access log, since queries hold people's names.
         config = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=SHUTDOWN_SECONDS)
         # Each request keeps to one core. BLAS threads that wait for work would spin on the other requests' cores.
-        with pause_heartbeat(), threadpool_limits(1, "blas"):
+        with pause_heartbeat(), threadpool_limits(1, "blas"), use_flags(False):
             uvicorn.Server(config).run([listener])

@@ -219,9 +219,9 @@ def create_app(gallery: Gallery, token: str, links: StrPath | None = None, devic
         query = SearchRequest(**options.model_dump(exclude={"thumbnails", "probe_camera", "probe_time"}))
         probe = Sample("the upload", camid=options.probe_camera or None, time=to_timestamp(options.probe_time or None))
         if probe.camid is None and (query.other_cameras or query.transit_times):
-            raise InputError("probe_camera: It is required with other_cameras and transit_times.")
+            raise InputError("probe_camera: It is required with `other_cameras` and `transit_times`.")
         if probe.time is None and query.transit_times:
-            raise InputError("probe_time: It is required with transit_times.")
+            raise InputError("probe_time: It is required with `transit_times`.")
         return _JsonResponse(service.search_uploads(list(map(_read_upload, images)), probe, query, options.thumbnails))
 
     @app.get("/labels")

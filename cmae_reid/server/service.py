@@ -163,7 +163,7 @@ class GalleryService:
     def enrol_upload(self, upload: Upload, labels: Entry, readmit: bool, keep_image: bool) -> Entry:
         """Add an image's code. With an empty key, it is named after its content. A repeat changes nothing."""
         if keep_image and labels.key:
-            raise InputError("The key of a kept image is its path. Give key or keep_image, not both.")
+            raise InputError("The key of a kept image is its path. Give `key` or `keep_image`, not both.")
         matcher, data = self.matcher, upload[1]
         codes, (area,), _ = self._encode_uploads(matcher, [upload], "gallery", labels.camid)
         digest = hash_bytes(data)

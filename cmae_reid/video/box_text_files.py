@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cmae_reid.data.labels import normalise_column_name
 from cmae_reid.data.tables import read_text_lines
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_option
 from cmae_reid.video.box_rows import COLUMN_NAMES, UNKNOWN, BoxRow, parse_track_id, validate_row
 
 SUPERVISION_HEADER = ["xmin", "ymin", "xmax", "ymax", "classid", "confidence", "trackerid"]
@@ -105,8 +105,8 @@ def _parse_header(cells: list[str], location: str, has_box_format: bool) -> _Col
             "sink.append(detections, {'frame': frame_index})."
         )
     raise InputError(
-        f"{location}: the columns are {', '.join(cells[:_REQUIRED_COUNT])}. They must be {COLUMN_NAMES}, "
-        "unless --box-format names other coordinates."
+        f"{location}: the columns are {', '.join(cells[:_REQUIRED_COUNT])}. They must be {COLUMN_NAMES}, unless "
+        f"{format_option('box_format')} names other coordinates."
     )
 
 

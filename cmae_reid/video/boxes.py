@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_option
 from cmae_reid.video.box_rows import COLUMN_NAMES, UNKNOWN, BoxRow
 from cmae_reid.video.box_text_files import has_supervision_header, parse_text_file
 from cmae_reid.video.ultralytics_labels import parse_label_directory
@@ -59,11 +59,18 @@ class BoxOptions:
 
     def __post_init__(self) -> None:
         if self.box_format not in (None, *BOX_FORMATS):
-            raise InputError(f"--box-format is {self.box_format!r}. It must be one of: {', '.join(BOX_FORMATS)}.")
+            raise InputError(
+                f"{format_option('box_format')} is {self.box_format!r}. It must be one of: {', '.join(BOX_FORMATS)}."
+            )
         if self.stride < 1 or (self.first_frame or 0) < 0:
-            raise InputError("--stride must be at least 1, and --first-frame at least 0.")
+            raise InputError(
+                f"{format_option('stride')} must be at least 1, and {format_option('first_frame')} at least 0."
+            )
         if not 0 <= self.stride_offset < self.stride:
-            raise InputError(f"--stride-offset is {self.stride_offset}. It must be from 0 to --stride minus 1.")
+            raise InputError(
+                f"{format_option('stride_offset')} is {self.stride_offset}. It must be from 0 to "
+                f"{format_option('stride')} minus 1."
+            )
 
 
 def read_boxes(
@@ -94,7 +101,10 @@ def read_boxes(
 
     box_format = options.box_format or declared_format or _infer_format(table[:, COORDINATES], frame_size, path)
     if box_format != "yolo" and table[:, COORDINATES].max() <= 1:
-        raise InputError(f"The coordinates in {path} are fractions of the frame, which only --box-format yolo takes.")
+        raise InputError(
+            f"The coordinates in {path} are fractions of the frame, which only {format_option('box_format', 'yolo')} "
+            "takes."
+        )
     table[:, COORDINATES] = _convert_to_corners(table[:, COORDINATES], box_format, frame_size)
     table = np.unique(_select_people(table, path, options.person_classes)[:, :HAS_PERSON_NAME], axis=0)
     _check_frames(table, track_ids, path)
@@ -131,7 +141,8 @@ def _convert_frame_numbers(
         if file_numbers[0] > 1:
             raise InputError(
                 f"Frame {lowest} of {path} may be the file with that number, or a position among files that start at "
-                f"{file_numbers[0]:06}. Give --first-frame {file_numbers[0]} or --first-frame 1."
+                f"{file_numbers[0]:06}. Give {format_option('first_frame', file_numbers[0])} or "
+                f"{format_option('first_frame', 1)}."
             )
     if first_frame is None:
         first_frame = min(lowest, 1)
@@ -140,7 +151,7 @@ def _convert_frame_numbers(
         if first_frame == 0:
             log.info(f"The frames of {path} are counted from 0.")
     if lowest < first_frame:
-        raise InputError(f"{path} has the frame {lowest}, which is before --first-frame {first_frame}.")
+        raise InputError(f"{path} has the frame {lowest}, which is before {format_option('first_frame', first_frame)}.")
     return (numbers - first_frame) * options.stride + options.stride_offset + 1
 
 
@@ -171,7 +182,8 @@ def _select_people(table: np.ndarray, path: Path, person_classes: Sequence[int])
     if not is_kept.any():
         found = ", ".join(f"{class_id:.0f}" for class_id in np.unique(classes)[:10])
         raise InputError(
-            f"{path} has no visible person. Its classes are {found}. If one of them is people, give --person-class."
+            f"{path} has no visible person. Its classes are {found}. If one of them is people, give "
+            f"{format_option('person_classes', flag='--person-class')}."
         )
     if not is_kept.all():
         log.info(f"{np.count_nonzero(~is_kept):,} boxes are of other classes or of hidden people, and are skipped.")
@@ -208,15 +220,16 @@ def _infer_format(coordinates: np.ndarray, frame_size: tuple[int, int], path: Pa
     origins, sizes = coordinates[:, :2], coordinates[:, 2:]
     if sizes.max() <= 1:
         raise InputError(
-            f"No box in {path} is larger than one pixel. For fractions of the frame, give --box-format yolo."
+            f"No box in {path} is larger than one pixel. For fractions of the frame, give "
+            f"{format_option('box_format', 'yolo')}."
         )
     if (sizes > origins).all():
         mostly_overflow = (origins + sizes > np.multiply(frame_size, 1.1)).any(axis=1).mean() > 0.5
         sizes_follow_origins = (sizes - origins).std(axis=0).sum() < 0.5 * sizes.std(axis=0).sum()
         if mostly_overflow or sizes_follow_origins:
             raise InputError(
-                f"Columns 5 and 6 of {path} look like the right and bottom corner, not the width and height. "
-                "Give --box-format ltrb if they are, or --box-format ltwh."
+                f"Columns 5 and 6 of {path} look like the right and bottom corner, not the width and height. Give "
+                f"{format_option('box_format', 'ltrb')} if they are, or {format_option('box_format', 'ltwh')}."
             )
     return "ltwh"
 

@@ -19,7 +19,7 @@ from cmae_reid.datasets.public import load_caviar, load_market1501, load_ub_kinf
 from cmae_reid.datasets.synthetic import load_synthetic
 from cmae_reid.datasets.trials import Benchmark, Supervision, create_cross_resolution_benchmark, split_by_identity
 from cmae_reid.devices import resolve_device
-from cmae_reid.errors import InputError, validate_settings
+from cmae_reid.errors import InputError, format_option, validate_settings
 from cmae_reid.estimator.hyperparameters import Parameters
 from cmae_reid.features.extractor import DEFAULT_DESCRIPTORS, Extractor, Spec
 
@@ -132,8 +132,10 @@ def make_extractor(
 
         backbone = load_backbone(options.source, options.pixels, input_size=options.input_size, device=options.device)
     elif portable or options.pixels or options.input_size:
-        option = "--portable" if portable else "--pixels" if options.pixels else "--input-size"
-        raise InputError(f"{option} needs a backbone. Give --backbone, or features.backbone in a config.")
+        option = format_option("portable" if portable else "pixels" if options.pixels else "input_size")
+        raise InputError(
+            f"{option} needs a backbone. Give {format_option('backbone')}, or features.backbone in a config."
+        )
     elif options.device != "auto":
         resolve_device(options.device)
     extractor = Extractor([] if portable else descriptors, backbone=backbone, cache=cache).to_device(options.device)
@@ -149,7 +151,10 @@ def make_site_extractor(
         default_descriptors = DEFAULT_DESCRIPTORS if options.source is None else ()
         return make_extractor(default_descriptors if descriptors is None else descriptors, options, False, cache)
     if options.source is not None or options.pixels or options.input_size:
-        raise InputError("--backbone, --pixels and --input-size go with images, and these are precomputed features.")
+        raise InputError(
+            f"{format_option('backbone')}, {format_option('pixels')} and {format_option('input_size')} go with images, "
+            "and these are precomputed features."
+        )
     return None
 
 
@@ -167,7 +172,7 @@ def open_benchmark(config: RunConfig, root: Path | None) -> Benchmark:
     if dataset.name == "synthetic":
         return load_synthetic(validate_scales(dataset.scale), seed)
     if root is None:
-        raise InputError(f"Give --root, the directory that holds {dataset.name}.")
+        raise InputError(f"Give {format_option('root')}, the directory that holds {dataset.name}.")
     if dataset.name == "caviar":
         return load_caviar(root, seed)
     if dataset.name == "ub_kinface":
@@ -184,7 +189,7 @@ def _open_custom_benchmark(dataset: Dataset, root: Path | None, seed: int) -> Be
     if any(provided):
         gallery, probes, manifest = (path and (root or Path()) / Path(path).expanduser() for path in provided)
     elif root is None:
-        raise InputError("Give --root: a manifest, or a directory that holds gallery/ and probes/.")
+        raise InputError(f"Give {format_option('root')}: a manifest, or a directory that holds gallery/ and probes/.")
     elif root.is_dir():
         gallery, probes, manifest = root / "gallery", root / "probes", None
     else:

@@ -16,7 +16,7 @@ from cmae_reid.data.images import is_blank
 from cmae_reid.data.manifest import CROP_COLUMNS, CROP_SPAN_COLUMNS, MANIFEST_NAME
 from cmae_reid.data.tables import read_text_lines
 from cmae_reid.data.times import format_time, parse_time
-from cmae_reid.errors import ImageError, InputError
+from cmae_reid.errors import ImageError, InputError, format_option
 from cmae_reid.progress import track_progress
 from cmae_reid.serialization.atomic_write import StrPath, check_output_path, lock_file, stage_files
 from cmae_reid.serialization.directory_transaction import recover_transactions
@@ -112,9 +112,11 @@ def crop(
     camid, start_time = _get_camera_name(camera, video_path), None if start is None else parse_time(start)
     box_options = BoxOptions(box_format, first_frame, stride, stride_offset, person_classes)
     if per_track < 1 or not (fps is None or 1e-3 <= fps <= 1e6):
-        raise InputError("--per-track and --fps must be positive.")
+        raise InputError(f"{format_option('per_track')} and {format_option('fps')} must be positive.")
     if manifest_path.resolve().is_relative_to(video_path):
-        raise InputError(f"{out} is inside {video}, where its crops would be read as frames. Choose another --out.")
+        raise InputError(
+            f"{out} is inside {video}, where its crops would be read as frames. Choose another {format_option('out')}."
+        )
     recover_transactions(Path(out))  # A killed run may have committed this video, which is then refused below.
     check_output_path(manifest_path, "a manifest written by `crop`", _has_crop_columns, [video, boxes])
     _read_manifest_rows(manifest_path, camid, video_path, camera is None)  # Detect a conflict before decoding.
@@ -123,7 +125,9 @@ def crop(
     if (first := next(opened.frames, None)) is None:
         raise InputError(f"{video} has no frame that can be decoded.")
     if start is not None and first.seconds is None:
-        raise InputError(f"The frames in {video} have no timestamps, so --start needs --fps.")
+        raise InputError(
+            f"The frames in {video} have no timestamps, so {format_option('start')} needs {format_option('fps')}."
+        )
     height, width = first.read().shape[:2]
     tracked = read_boxes(Path(boxes), (width, height), box_options, opened.file_numbers, video_path.stem)
     tracked, track_names = split_reused_ids(tracked, max(MAX_TRACK_GAP_SECONDS * opened.fps, stride))
@@ -162,7 +166,8 @@ def _get_camera_name(camera: str | None, video_path: Path) -> str:
         return re.sub(r"[^\w-]+", "_", stem).strip("-")[:100] or "camera"
     if not _CAMERA_NAME.fullmatch(camera):
         raise InputError(
-            f"--camera {camera!r} is not a valid directory name. Use letters and digits, with - _ . or spaces between."
+            f"{format_option('camera')} {camera!r} is not a valid directory name. Use letters and digits, with - _ . "
+            "or spaces between."
         )
     return camera
 
@@ -226,14 +231,18 @@ def _read_manifest_rows(
     table = csv.DictReader(read_text_lines(path))
     columns, rows = list(table.fieldnames or ()), list(table)
     if not set(CROP_COLUMNS) <= set(columns) or any(None in row for row in rows):
-        raise InputError(f"{path} is not as `crop` writes it, so it cannot be added to. Choose another --out.")
+        raise InputError(
+            f"{path} is not as `crop` writes it, so it cannot be added to. Choose another {format_option('out')}."
+        )
     earlier_videos = {row["video"] for row in rows if row["camid"] == camid}
     if str(video_path) in earlier_videos:
-        raise InputError(f"{path} has the crops of {video_path} already. Choose another --out, or delete that one.")
+        raise InputError(
+            f"{path} has the crops of {video_path} already. Choose another {format_option('out')}, or delete that one."
+        )
     if earlier_videos and is_default_camid:
         raise InputError(
-            f"{video_path} and {min(earlier_videos)} would both be camera {camid}. "
-            "Give --camera: that name if they are from one camera, or else another."
+            f"{video_path} and {min(earlier_videos)} would both be camera {camid}. Give {format_option('camera')}: "
+            "that name if they are from one camera, or else another."
         )
     return columns + [column for column in CROP_SPAN_COLUMNS if column not in columns], rows
 

@@ -9,7 +9,7 @@ from typing import Any
 from cmae_reid.data.samples import Sample, Source, group_by_track, measure_areas
 from cmae_reid.data.sources import read_gallery_and_probes
 from cmae_reid.datasets.trials import Trial
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_option
 from cmae_reid.evaluation.open_set import OpenSetResult, measure_open_set
 from cmae_reid.evaluation.protocol import (
     TransitComparison,
@@ -126,13 +126,15 @@ def _read_labelled_domains(
     gallery: StrPath | None, probes: StrPath | None, manifest: StrPath | None, layout: str | None
 ) -> tuple[Source, Source]:
     if manifest is None and (gallery is None or probes is None):
-        raise InputError("Give either --gallery and --probes, or --manifest.")
+        raise InputError(
+            f"Give either {format_option('gallery')} and {format_option('probes')}, or {format_option('manifest')}."
+        )
     domains = read_gallery_and_probes(gallery, probes, manifest, layout, any_sizes=True)
     enrolled, queries = ({sample.pid for sample in domain.samples} - {None} for domain in domains)
     if not enrolled & queries:
         raise InputError(
-            "No person is labelled in both domains, so there is nothing to score. "
-            "Give a directory to each person, a --layout with {person}, or a manifest with pid."
+            "No person is labelled in both domains, so there is nothing to score. Give a directory to each person, a "
+            f"{format_option('layout')} with {{person}}, or a manifest with pid."
         )
     if domains[0].features is not None:
         return domains

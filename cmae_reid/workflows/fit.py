@@ -9,7 +9,7 @@ from cmae_reid.data.data_frames import SourceLike, create_data_frame, list_paths
 from cmae_reid.data.feedback import Feedback
 from cmae_reid.data.samples import Source
 from cmae_reid.data.sources import read_bridge, read_gallery_and_probes, read_site
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_option
 from cmae_reid.estimator.cmae import CMAE
 from cmae_reid.features.extractor import DEFAULT_DESCRIPTORS, Spec
 from cmae_reid.model.adaptation import check_refinement
@@ -89,20 +89,23 @@ def fit(
     backbone_options = BackboneOptions(backbone, pixels, input_size, device)
     options = FitOptions(scale, skip_unreadable=True, scheduler=scheduler, refine_steps=refine_steps)
     image_options = {
-        "--backbone": backbone is not None,
-        "--pixels": pixels is not None,
-        "--input-size": input_size is not None,
-        "--portable": portable,
-        "--scheduler": scheduler is not None,
-        "--device": device not in ("auto", "cpu"),
-        "features.descriptors": bool(descriptors),
+        format_option("backbone"): backbone is not None,
+        format_option("pixels"): pixels is not None,
+        format_option("input_size"): input_size is not None,
+        format_option("portable"): portable,
+        format_option("scheduler"): scheduler is not None,
+        format_option("device"): device not in ("auto", "cpu"),
+        format_option("descriptors", flag="features.descriptors"): bool(descriptors),
     }
     if site is not None:
         unused = {"gallery": gallery, "probes": probes, "manifest": manifest, "bridge": bridge, "scale": scale}
         if names := [name for name, value in unused.items() if value is not None]:
-            raise InputError(f"--{names[0]} does not go with --site, which has cameras in place of two domains.")
+            raise InputError(
+                f"{format_option(names[0])} does not go with {format_option('site')}, which has cameras in place of "
+                "two domains."
+            )
         if portable and backbone is None:
-            raise InputError("--portable needs a backbone. Give --backbone.")
+            raise InputError(f"{format_option('portable')} needs a backbone. Give {format_option('backbone')}.")
         source = read_site(resolve_source(site, "site"), layout)
         marked_pairs, dim = Feedback.read(feedback), _get_site_dim(model)
         log.info(f"Site: {source.describe()}.")
@@ -111,7 +114,9 @@ def fit(
         site_extractor = make_site_extractor(source, [] if portable else descriptors, backbone_options)
         return _save_model(fit_site(source, site_extractor, options, marked_pairs, dim=dim), out)
     if feedback is not None:
-        raise InputError("--feedback names cameras and tracks, so it goes with --site.")
+        raise InputError(
+            f"{format_option('feedback')} names cameras and tracks, so it goes with {format_option('site')}."
+        )
     gallery_source, probe_source = read_gallery_and_probes(
         gallery, probes, manifest, layout, any_sizes=scale is not None
     )
@@ -120,14 +125,19 @@ def fit(
     extractor = bridge_source = None
     if gallery_source.features is None:
         if bridge is not None:
-            raise InputError("--bridge goes with precomputed features. From images, the bridge is made for you.")
+            raise InputError(
+                f"{format_option('bridge')} goes with precomputed features. From images, the bridge is made for you."
+            )
         extractor = make_extractor(
             DEFAULT_DESCRIPTORS if descriptors is None else descriptors, backbone_options, portable
         )
     else:
         _refuse_image_options(image_options)
         if scale is not None:
-            raise InputError("--scale needs images. With features, give those of the shrunk gallery as --bridge.")
+            raise InputError(
+                f"{format_option('scale')} needs images. With features, give those of the shrunk gallery as "
+                f"{format_option('bridge')}."
+            )
         bridge = None if bridge is None else resolve_source(bridge, "bridge")
         log.info(f"Bridge: {bridge or 'none was given, so the gallery stands in'}.")
         if bridge is not None:
@@ -156,5 +166,7 @@ def _get_site_dim(model: CMAE | None) -> int | None:
         return None
     defaults = CMAE().get_arguments() | {"dim": model.dim}
     if names := [name for name, value in model.get_arguments().items() if value != defaults[name]]:
-        raise InputError(f"model.{names[0]} has no meaning for --site. Of the model's parameters, only dim has.")
+        raise InputError(
+            f"model.{names[0]} has no meaning for {format_option('site')}. Of the model's parameters, only dim has."
+        )
     return model.get_settings().dim

@@ -5,6 +5,7 @@ from os import PathLike
 from pathlib import Path
 
 from cmae_reid.data.data_frames import InMemoryTable, SourceLike, resolve_source
+from cmae_reid.errors import format_option
 from cmae_reid.gallery.gallery import Gallery, check_recall
 from cmae_reid.gallery.indexing import Indexer, IndexResult
 from cmae_reid.gallery.maintenance import calibrate_if_needed, prune_missing_entries
@@ -80,9 +81,13 @@ def index(
                 gallery.attach(matcher)
             calibrate_if_needed(gallery, recall, matcher)
     if result.kept_out:
-        log.warning(f"{result.kept_out:,} were kept out, as they were removed before. --readmit takes them back.")
+        log.warning(
+            f"{result.kept_out:,} were kept out, as they were removed before. {format_option('readmit')} takes them "
+            "back."
+        )
     if indexer.copy_count:
         log.warning(
-            f"{indexer.copy_count:,} are copies of other entries. If those are deleted, --prune will drop them."
+            f"{indexer.copy_count:,} are copies of other entries. If those are deleted, {format_option('prune')} will "
+            "drop them."
         )
     return result

@@ -17,7 +17,7 @@ from cmae_reid.data.sources import read_site
 from cmae_reid.data.times import format_time
 from cmae_reid.data.track_parts import cut_tracks, find_marked_cuts
 from cmae_reid.data.tracks import Tracks
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_option
 from cmae_reid.evaluation.people_page import render_people_page
 from cmae_reid.features.cache import FeatureCache
 from cmae_reid.linking.assignments import PersonCount
@@ -103,9 +103,12 @@ def link(
         visit_gap: The minutes for which a person must be unseen for their visit to end.
     """
     if (model is None) == (backbone is None):
-        raise InputError("Give either --model, or --backbone to fit one on SOURCE.")
+        raise InputError(f"Give either {format_option('model')}, or {format_option('backbone')} to fit one on SOURCE.")
     if model is not None and (pixels or input_size):
-        raise InputError("--pixels and --input-size go with --backbone. A model has its own.")
+        raise InputError(
+            f"{format_option('pixels')} and {format_option('input_size')} go with {format_option('backbone')}. A model "
+            "has its own."
+        )
     if not visit_gap > 0:
         raise InputError(f"The visit gap must be a positive number of minutes, but is {visit_gap}.")
     files = None if out is None else PeopleFiles(Path(out))

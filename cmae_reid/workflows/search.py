@@ -17,7 +17,7 @@ from cmae_reid.data.samples import Sample, Source, compute_track_means, group_by
 from cmae_reid.data.sources import read_source
 from cmae_reid.data.tables import escape_formula
 from cmae_reid.data.times import Time
-from cmae_reid.errors import ImageError, InputError
+from cmae_reid.errors import ImageError, InputError, format_option
 from cmae_reid.gallery.gallery import Gallery
 from cmae_reid.gallery.kept_images import find_image_path
 from cmae_reid.gallery.labels import to_list
@@ -172,7 +172,10 @@ def _fill_cameras(source: Source, camid: str | None) -> Source:
         return source
     for sample in source.samples:
         if sample.camid is not None and normalise_camera_name(sample.camid) != normalise_camera_name(camid):
-            raise InputError(f"--probe-camera is {camid}, but the source gives {sample.key} the camera {sample.camid}.")
+            raise InputError(
+                f"{format_option('probe_camera')} is {camid}, but the source gives {sample.key} the camera "
+                f"{sample.camid}."
+            )
     return replace(source, samples=[replace(sample, camid=camid) for sample in source.samples])
 
 
@@ -256,7 +259,10 @@ def search(
         probe_sources = _read_probes(sources, layout, probe_camera)
         samples = [sample for source in probe_sources for sample in source.samples]
         if by_track and all(sample.track is None for sample in samples):
-            raise InputError("The probes have no tracks. Give --layout '{track}', or a manifest with a column track.")
+            raise InputError(
+                f"The probes have no tracks. Give {format_option('layout', '{track}')}, or a manifest with a column "
+                "track."
+            )
         check_request(matcher, samples, query)
         code_at, failures = _encode_sources(matcher, probe_sources)
         codes = np.zeros((len(samples), matcher.dim), np.float32)

@@ -9,6 +9,7 @@ import numpy as np
 from cmae_reid import tuning
 from cmae_reid.arrays import sample_indices
 from cmae_reid.data.samples import Source, map_images
+from cmae_reid.errors import format_option
 from cmae_reid.estimator import selection
 from cmae_reid.estimator.base import CoupledEstimator
 from cmae_reid.estimator.cross_validation import is_labelled, sample_identities
@@ -107,8 +108,8 @@ def _labels_match_by_chance(training: TrainingSet, fit: EncoderFit) -> bool:
     if selection.is_significantly_lower(scores.true, scores.chance, tuning.RANDOM_LABELS_MARGIN):
         return False
     log.warning(
-        "The labels match across gallery and probes no better than chance, so they were used as track ids. "
-        "If they are a tracker's ids, give --layout {track}."
+        "The labels match across gallery and probes no better than chance, so they were used as track ids. If they "
+        f"are a tracker's ids, give {format_option('layout')} {{track}}."
     )
     return True
 

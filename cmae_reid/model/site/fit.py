@@ -14,7 +14,7 @@ from cmae_reid.data.feedback import Feedback
 from cmae_reid.data.samples import CameraFunction, Source, group_by_track, map_images, measure_areas
 from cmae_reid.data.track_parts import cut_tracks, find_marked_cuts
 from cmae_reid.data.tracks import Tracks
-from cmae_reid.errors import InputError
+from cmae_reid.errors import InputError, format_option
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.linking.linker import TrackLinker
 from cmae_reid.model.adaptation import TrainingImages, build_bridge, check_refinement, fit_adapters, lower_precision
@@ -142,9 +142,9 @@ def _adapt_backbone(
         extractor = fit_adapters(extractor, images, build_bridge(images), options.refine_steps)
     elif options.refine_steps:
         raise InputError(
-            f"--refine-steps trains the adapters for small images, and this site gets none: {is_small.sum():,} of "
-            f"{len(areas):,} images have at most {sharp_area / tuning.SMALL_AREA_RATIO:,.0f} pixels, and adapters "
-            f"need {tuning.MIN_SIZE_SHARE:.0%}. Omit it."
+            f"{format_option('refine_steps')} trains the adapters for small images, and this site gets none: "
+            f"{is_small.sum():,} of {len(areas):,} images have at most {sharp_area / tuning.SMALL_AREA_RATIO:,.0f} "
+            f"pixels, and adapters need {tuning.MIN_SIZE_SHARE:.0%}. Omit it."
         )
     assert extractor.backbone
     max_adapted_area = max((adapter_set.limit for adapter_set in extractor.backbone.sets), default=0)

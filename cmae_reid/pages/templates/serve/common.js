@@ -31,16 +31,19 @@ async function sendRequest(path, options = {}) {
     throw new Error(`${token ? "The token is wrong" : "A token is required"}. Use the address that serve printed, or enter CMAE_REID_TOKEN above.`);
   }
   const body = await response.json().catch(() => ({detail: `The server answered with status ${response.status}.`}));
-  if (!response.ok) throw new Error(replaceFieldName(body.detail));
+  if (!response.ok) throw new Error(replaceFieldNames(body.detail));
   return body;
 }
 
-// The server names a parameter, as in "k: ...". The operator sees its label.
-function replaceFieldName(message) {
-  return message.replace(/^(\w+):/, (prefix, name) => {
-    const label = document.querySelector(`section:not([hidden]) [name=${name}]`)?.closest("label");
-    return label ? `${label.firstChild.textContent.trim() || label.textContent.trim()}:` : prefix;
-  });
+// The server names a parameter as a prefix, as in "k: ...", or in backticks. Replace each with its control's label.
+function replaceFieldNames(message) {
+  const getLabel = name => {
+    const label = document.querySelector(`section:not([hidden]) [name="${name}"]`)?.closest("label");
+    return label && (label.firstChild.textContent.trim() || label.textContent.trim());
+  };
+  return message
+    .replace(/^(\w+):/, (text, name) => getLabel(name) ? `${getLabel(name)}:` : text)
+    .replace(/`(\w+)`/g, (text, name) => getLabel(name) ? `“${getLabel(name)}”` : text);
 }
 
 // Wrap an action so that its failure is shown.
