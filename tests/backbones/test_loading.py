@@ -242,6 +242,6 @@ def test_load_backbone_refuses_double_normalisation(tmp_path, mean, std, expecte
 
     (path := tmp_path / "network.onnx").write_bytes(Backbone.from_module(Normalise(), (8, 4)).graph.definition)
     for pixels in {"imagenet", "half", "unit", "rgb"} - {expected}:
-        with pytest.raises(CMAEError, match=f"normalises its own input.*Give --pixels {expected}"):
+        with pytest.raises(CMAEError, match=f"normalises its own input.*Give `pixels` {expected}"):
             load_backbone(path, pixels)
     assert load_backbone(path, expected).size == (8, 4)

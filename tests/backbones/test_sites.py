@@ -71,9 +71,9 @@ def test_camera_of_one_person_gets_identity_adapters(toy_network, samples, track
 def test_refinement_is_refused_without_small_images(toy_network, samples):
     site, options = Source([sample for sample in samples if sample.camid == "door"]), FitOptions(refine_steps=5)
     extractor = Extractor([], backbone=toy_network)
-    with pytest.raises(CMAEError, match=r"--refine-steps .* 0 of 90 images"):
+    with pytest.raises(CMAEError, match=r"`refine_steps` .* 0 of 90 images"):
         fit_site(site, extractor, options)
-    with pytest.raises(CMAEError, match=r"--refine-steps .* no image is much smaller"):
+    with pytest.raises(CMAEError, match=r"`refine_steps` .* no image is much smaller"):
         fit_matchers(site, site, extractor, [CMAE()], options)
 
 

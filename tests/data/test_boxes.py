@@ -92,7 +92,7 @@ def test_read_boxes_keeps_64_bit_ids_distinct(read_text):
     ],
 )
 def test_read_boxes_refuses_clip_of_vehicles(read_text, text):
-    with pytest.raises(CMAEError, match=r"no visible person.*--person-class"):
+    with pytest.raises(CMAEError, match=r"no visible person.*`person_classes`"):
         read_text(text)
     assert 1 in read_text(text, person_classes=[1, 7]).tracks
 

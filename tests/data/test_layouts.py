@@ -80,7 +80,7 @@ def test_layout_is_inferred_when_unambiguous(tree, name, pid, camid):
     ids=str,
 )
 def test_layout_error_names_option_when_ambiguous(tree, names):
-    with pytest.raises(CMAEError, match="--layout"):
+    with pytest.raises(CMAEError, match="`layout"):
         read_source(directory := tree(*names))
     assert read_labels(read_source(directory, query=True)) == [(None, None, None)] * len(names)
 
@@ -161,7 +161,7 @@ def test_layout_does_not_pair_tracks_across_domains(image_directory):
 def test_layout_warns_of_numbered_person_directories(tree, caplog):
     directory = tree("a/1/x.jpg", "b/1/x.jpg")
     assert read_labels(read_gallery_and_probes(directory / "a", directory / "b", None)[1]) == [("1", None, None)]
-    assert "--layout '{track}'" in caplog.text
+    assert "`layout='{track}'`" in caplog.text
 
 
 def test_layout_accepts_one_flat_domain(tree):

@@ -126,7 +126,7 @@ def test_crop_keeps_tracks_distinct_in_shared_directory(video, write_boxes, tmp_
     crop(video, text, out)
     (out / "manifest.csv").write_text((out / "manifest.csv").read_text().replace("\n", ",pid\n", 1)[:-1] + ",ann\n")
     crop(video, text, out, camera="yard")
-    with pytest.raises(CMAEError, match="Give --camera"):
+    with pytest.raises(CMAEError, match="Give `camera`"):
         crop(write_video(tmp_path / "door.mkv", FRAMES[1:3]), text, out)
     crop(tmp_path / "door.mkv", text, out, camera="door")
     before = (out / "manifest.csv").read_bytes()
@@ -229,7 +229,7 @@ def test_read_boxes_converts_each_format(write_boxes, box_format, box):
 
 
 def test_read_boxes_refuses_corners_without_format(write_boxes):
-    with pytest.raises(CMAEError, match="--box-format ltrb"):
+    with pytest.raises(CMAEError, match="`box_format='ltrb'`"):
         read_boxes(write_boxes(*((frame, 1, 9 * frame, 20, 9 * frame + 12, 50) for frame in range(1, 9))), (960, 640))
 
 
@@ -251,7 +251,7 @@ def test_read_boxes_matches_frames_to_file_numbers(write_boxes):
     assert read_boxes(
         write_boxes(*make_static_boxes(1, [61])), (96, 64), file_numbers=range(60, 70)
     ).frames.tolist() == [2]
-    with pytest.raises(CMAEError, match="--first-frame 60 or"):
+    with pytest.raises(CMAEError, match="`first_frame=60` or"):
         read_boxes(write_boxes(*make_static_boxes(1, [61])), (96, 64), file_numbers=range(60, 160))
 
 

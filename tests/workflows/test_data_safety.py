@@ -111,7 +111,7 @@ def test_index_requires_evidence_that_rows_are_codes():
 
 def test_index_refuses_numbered_directories_without_layout():
     write_image("crops/1/a.png", 1)
-    with pytest.raises(CMAEError, match="--layout"):
+    with pytest.raises(CMAEError, match="`layout"):
         index(MODEL, "crops", "gallery")
     index(MODEL, "crops", "gallery", layout="{person}")
     assert index(MODEL, "crops", "gallery").unchanged == 1
