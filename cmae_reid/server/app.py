@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from cmae_reid.data.samples import Sample
 from cmae_reid.data.times import to_timestamp
-from cmae_reid.errors import CMAEError, InputError, StorageError
+from cmae_reid.errors import CMAEError, InputError, StorageError, format_option
 from cmae_reid.gallery.enrolment import EnrolmentConflictError
 from cmae_reid.gallery.gallery import Gallery
 from cmae_reid.gallery.labels import clean_label
@@ -219,7 +219,8 @@ def create_app(gallery: Gallery, token: str, links: StrPath | None = None, devic
         query = SearchRequest(**options.model_dump(exclude={"thumbnails", "probe_camera", "probe_time"}))
         probe = Sample("the upload", camid=options.probe_camera or None, time=to_timestamp(options.probe_time or None))
         if probe.camid is None and (query.other_cameras or query.transit_times):
-            raise InputError("probe_camera: It is required with `other_cameras` and `transit_times`.")
+            option = format_option("transit_times" if query.transit_times else "other_cameras")
+            raise InputError(f"probe_camera: It is required with {option}.")
         if probe.time is None and query.transit_times:
             raise InputError("probe_time: It is required with `transit_times`.")
         return _JsonResponse(service.search_uploads(list(map(_read_upload, images)), probe, query, options.thumbnails))

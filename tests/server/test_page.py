@@ -103,6 +103,12 @@ def test_page_applies_dates_and_minutes_in_browser_zone(page, site):
     expect(page.locator("#matches")).to_contain_text("07:13:52")
 
 
+def test_page_names_controls_in_errors(page, site):
+    page.get_by_label("Other cameras only").check()
+    page.set_input_files("#files", site.probe)
+    expect(page.get_by_role("alert")).to_contain_text("Probe's camera: It is required with “Other cameras only”")
+
+
 @pytest.mark.parametrize("size", [(4032, 3024), (1366, 768)])
 def test_page_refuses_whole_photo(page, size):
     scene = np.asarray(Image.fromarray(draw_pedestrian(0, 0)).resize(size))
