@@ -47,7 +47,7 @@ def run_impostor_searches(
     sample: Sequence[Entry],
     sample_codes: np.ndarray,
     search_count: int,
-    hub_columns: list[int],
+    hub_columns: Sequence[int],
     is_track: bool,
     search_filter: SearchFilter,
     other_cameras: bool,
@@ -120,7 +120,7 @@ def _average_tracks(store: Store, entries: Sequence[Entry], sightings: Sightings
 
 
 def _link_unnamed_entries(
-    store: Store, entries: Sequence[Entry], codes: np.ndarray, hub_columns: list[int]
+    store: Store, entries: Sequence[Entry], codes: np.ndarray, hub_columns: Sequence[int]
 ) -> dict[Hashable, Hashable]:
     """Return a person for the tracks of the unnamed entries and of their neighbours, if many people have several.
 

@@ -72,12 +72,19 @@ def test_evaluate_command_equals_reference_scorer(cli, image_directory, model_fi
 
 @pytest.mark.slow
 def test_evaluate_states_expected_rate_of_image_model(tmp_path):
-    for name, people in {"train": range(60), "test": range(60, 120)}.items():
+    """With fewer training people, the interval of the rate is too wide for it to be stated."""
+    for name, people in {"train": range(110), "test": range(110, 130)}.items():
         for person, camera in product(people, range(4)):
             domain, image = ("gallery", "probes")[camera % 2], draw_pedestrian(person, camera)
             (directory := tmp_path / name / domain / f"p{person}").mkdir(parents=True, exist_ok=True)
             Image.fromarray(Degradation(4).shrink(image) if camera % 2 else image).save(directory / f"{camera}.png")
-    fit(tmp_path / "train/gallery", tmp_path / "train/probes", descriptors=["stripes"], out=tmp_path / "model")
+    fit(
+        tmp_path / "train/gallery",
+        tmp_path / "train/probes",
+        descriptors=["stripes"],
+        model=CMAE(bands=1),
+        out=tmp_path / "model",
+    )
     evaluated = evaluate(tmp_path / "model", tmp_path / "test/gallery", tmp_path / "test/probes", false_match_rate=0.3)
     result = evaluated.open_set["cmae"]
     assert result.expected_true_match_rate == pytest.approx(result.true_match_rate, abs=0.15)
