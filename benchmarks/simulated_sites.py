@@ -90,7 +90,7 @@ def draw_site(pool: Pool, person_count: int, rng: np.random.Generator) -> Site:
             crops = pool.rows[pool.track_rows[track][:max_crop_count]]
             span = source.start_times[track], source.end_times[track]
             drawn.append(DrawnTrack(source.labels[track], source.cameras[track], crops, *span))
-    if rng.random() < 0.2 or len(drawn) == 1:
+    if rng.random() < (0.5 if person_count < 5 else 0.2) or len(drawn) == 1:
         for person in rng.choice([track.person for track in drawn], rng.choice([1, 1, 3])):
             drawn += _draw_frequent_tracks(pool, person, max_crop_count, rng)
 
@@ -99,8 +99,48 @@ def draw_site(pool: Pool, person_count: int, rng: np.random.Generator) -> Site:
         drawn, table = _simulate_times(drawn, len(source.camera_names), rng)
     if rng.random() < 0.25:
         drawn = _split_into_fragments(drawn, rng)
-    start_times, end_times = _distort_times(drawn, rng)
+    return _create_site(drawn, table, rng)
 
+
+def draw_video_site(pool: Pool, rng: np.random.Generator) -> Site:
+    """Return a few short, crowded videos in which a tracker often loses people. Few people are in two of them."""
+    source, drawn = pool.tracks, []
+    cameras = rng.permutation(len(source.camera_names))[: rng.integers(1, 7)]
+    is_used, loss_share = np.zeros(source.labels.max() + 1, bool), rng.uniform(0.2, 0.9)
+    for camera in cameras:
+        people = rng.permutation(np.unique(source.labels[(source.cameras == camera) & ~is_used[source.labels]]))
+        people, duration = people[: int(draw_log_uniform(rng, 3, 50))], draw_log_uniform(rng, 5, 300)
+        is_used[people] = rng.random(len(people)) < 0.95
+        all_rows = np.flatnonzero(source.sample_cameras == camera)
+        for person in people:
+            own_rows = all_rows[source.labels[source.sample_tracks[all_rows]] == person]
+            time = START_TIME + rng.uniform(0, duration)
+            for index in range(min(rng.geometric(1 - loss_share), 2 * len(own_rows))):
+                views = pool.rows[own_rows[np.array([index, index + 1]) % len(own_rows)]]
+                seconds = draw_log_uniform(rng, 0.1, 8)
+                crops = _draw_consecutive_crops(pool, views, pool.rows[rng.choice(all_rows)], seconds, rng)
+                drawn.append(DrawnTrack(person, camera, crops, time, time + seconds))
+                time += seconds + draw_log_uniform(rng, 0.1, rng.choice([3, 3, duration]))
+    return _create_site(drawn, None, rng)
+
+
+def _draw_consecutive_crops(
+    pool: Pool, views: np.ndarray, occluder: np.ndarray, seconds: float, rng: np.random.Generator
+) -> np.ndarray:
+    """Return crops on the way from one of the two `views` to the other. The shorter the track, the more alike they are."""
+    count, extent = rng.choice([1, 2, 3, 5, 8, 8, 8]), min(0.8, 0.3 * seconds**0.5)
+    progress = np.linspace(0, extent, count)[:, None] + rng.uniform(0, 0.2)
+    crops = views[0] + progress * (views[1] - views[0])
+    crops += (rng.random() < 0.25) * rng.uniform(0, 0.5) * (occluder - crops)
+    variations = [
+        np.subtract(*pool.rows[rng.choice(pool.track_rows[track], 2)])
+        for track in rng.integers(len(pool.tracks), size=count + 1)
+    ]
+    return crops + (0.15 + 0.3 * extent) * np.array(variations[1:]) + 0.3 * variations[0]
+
+
+def _create_site(drawn: list[DrawnTrack], table: TransitTimes | None, rng: np.random.Generator) -> Site:
+    start_times, end_times = _distort_times(drawn, rng)
     used_cameras, cameras = np.unique([track.camera for track in drawn], return_inverse=True)
     tracks = Tracks(
         [(str(camera), f"{track:05}") for track, camera in enumerate(cameras)],

@@ -8,14 +8,14 @@ import json
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from common import BACKBONES
 from market_site import load_market_site
-from simulated_sites import Pool, draw_gaussian_pool, draw_log_uniform, draw_site
+from simulated_sites import DAY_SECONDS, Pool, draw_gaussian_pool, draw_log_uniform, draw_site, draw_video_site
 from site_features import (
     LabelledFeatures,
     extract_features,
@@ -44,8 +44,9 @@ from cmae_reid.model.site.self_training import fit_site_encoders
 WEIGHTS_DIRECTORY = Path(linking.__file__).parent / "weights"
 FIRST_ROUND_SITES, SITE_COUNT, SELF_FITTED_SHARE, GAUSSIAN_SHARE = 400, 3000, 0.2, 0.15
 PERSON_RANGES = (1, 15), (8, 80), (8, 80), (40, 300), (200, 900)
+TINY_SITE_COUNT, TINY_PERSON_RANGE, VIDEO_SITE_COUNT = 1000, (1, 5), 800  # These follow the others, in this order.
 MAX_SITE_ROWS = 200  # Of each site, so that large sites do not decide everything.
-MIN_PURITY = 0.8  # Of a dense cluster that counts as one person.
+MAX_OUTLIERS = 2  # The most tracks of other people in a dense cluster that counts as one person.
 HIDDEN_SIZES, STEP_COUNT, BATCH_SIZE = (48, 24), 6000, 1024
 
 
@@ -105,23 +106,33 @@ def draw_encoded_site(training_sets: Sequence[TrainingSet], seed: int) -> Encode
     """Return a site under plain features, under a model of other people, or under a model fitted on the site itself."""
     rng, weights = np.random.default_rng(seed), np.array([item.weight for item in training_sets])
     chosen, kind = training_sets[rng.choice(len(weights), p=weights / weights.sum())], rng.random()
-    person_count = int(draw_log_uniform(rng, *PERSON_RANGES[rng.integers(len(PERSON_RANGES))]))
-    pool, is_self_fitted = (
-        chosen.pools[rng.integers(len(chosen.pools))],
-        len(chosen.pools) > 1 and kind < SELF_FITTED_SHARE,
-    )
+    bounds = PERSON_RANGES[rng.integers(len(PERSON_RANGES))] if seed < SITE_COUNT else TINY_PERSON_RANGE
+    person_count = int(draw_log_uniform(rng, *bounds))
+    pool = chosen.pools[rng.integers(len(chosen.pools))]
+    is_video = seed >= SITE_COUNT + TINY_SITE_COUNT
+    is_self_fitted = len(chosen.pools) > 1 and kind < SELF_FITTED_SHARE * (2 if is_video else 1)
     if is_self_fitted:
         pool = Pool(chosen.data.features, chosen.pools[0].tracks)
-    elif kind > 1 - GAUSSIAN_SHARE:
+    elif kind > 1 - GAUSSIAN_SHARE and not is_video:
         person_count *= rng.choice([1, 5], p=[0.95, 0.05])
         pool = draw_gaussian_pool(rng, person_count + 2)
-    site = draw_site(pool, person_count, rng)
+    site = draw_video_site(pool, rng) if is_video else draw_site(pool, person_count, rng)
     codes, table = site.rows.astype(np.float32), site.transit_times
     if is_self_fitted:
         fit = fit_site_encoders(codes, chosen.data.blocks, site.tracks, has_embedding=chosen.data.has_embedding)
         codes, table = fit.encoders.project_features(codes, site.tracks.sample_cameras), fit.transit_times
     means, crop_counts = site.tracks.compute_means(l2_normalise(codes)), np.bincount(site.tracks.sample_tracks)
     return EncodedSite(TrackCodes.from_means(means, crop_counts), site.tracks, site.people, table)
+
+
+def delay_some_tracks(site: EncodedSite, seed: int) -> EncodedSite:
+    """On a third of the sites, move a few tracks by hours or a day, as when a regular returns."""
+    rng, tracks = np.random.default_rng([seed, 1]), site.tracks
+    share = draw_log_uniform(rng, 0.005, 0.15) * (rng.random() < 1 / 3)
+    delays = (rng.random(len(tracks)) < share) * rng.choice([DAY_SECONDS // 6, DAY_SECONDS], len(tracks))
+    return replace(
+        site, tracks=replace(tracks, start_times=tracks.start_times + delays, end_times=tracks.end_times + delays)
+    )
 
 
 def label_merges(tree: Dendrogram, people: np.ndarray) -> np.ndarray:
@@ -142,7 +153,7 @@ def train_classifier(name: str, examples: Sequence[Examples], is_poisson: bool =
     rng, names, parts = np.random.default_rng(0), list(examples[0][0]), []
     for features, targets, weights in examples:
         rows = rng.permutation(len(targets))[:MAX_SITE_ROWS]
-        weights = weights / max(len(rows), 20) ** 0.5
+        weights = weights / max(len(rows), 4) ** 0.5
         parts.append(np.column_stack([stack_features(features, names), targets, weights])[rows])
     table = np.concatenate(parts, dtype=np.float32)
     bounds = np.quantile(table[:, :-2], [0.0005, 0.9995], axis=0).round(4) + np.array([[0], [1e-3]])
@@ -182,9 +193,9 @@ def train_linker(sites: Sequence[EncodedSite]) -> None:
     rng, examples = np.random.default_rng(0), defaultdict(list)
     for site in sites:
         if clusters := list_dense_clusters(site.codes.codes):
-            purities = np.array([np.bincount(site.people[c.members]).max() / len(c.members) for c in clusters])
+            outliers = np.array([len(c.members) - np.bincount(site.people[c.members]).max() for c in clusters])
             features = describe_clusters(site.codes, site.tracks, clusters)
-            examples["frequent"].append((features, purities >= MIN_PURITY, np.ones(len(clusters))))
+            examples["frequent"].append((features, outliers <= MAX_OUTLIERS, np.ones(len(clusters))))
     train_classifier("frequent", examples["frequent"])
 
     passes = [
@@ -217,6 +228,6 @@ def train_linker(sites: Sequence[EncodedSite]) -> None:
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     feature_sets = load_feature_sets()
-    for site_count, uses_fits in ((FIRST_ROUND_SITES, False), (SITE_COUNT, True)):
+    for site_count, uses_fits in ((FIRST_ROUND_SITES, False), (SITE_COUNT + TINY_SITE_COUNT + VIDEO_SITE_COUNT, True)):
         sets = [TrainingSet(data, create_pools(data, uses_fits), weight) for data, weight in feature_sets]
-        train_linker([draw_encoded_site(sets, seed) for seed in range(site_count)])
+        train_linker([delay_some_tracks(draw_encoded_site(sets, seed), seed) for seed in range(site_count)])

@@ -8,7 +8,7 @@ from scipy.special import logit
 from cmae_reid.linking.classifier import Features, load_classifier
 from cmae_reid.linking.dendrogram import NO_NODE
 from cmae_reid.linking.merge_features import MIN_HEIGHT, compress_scores
-from cmae_reid.linking.merging import DELAY_WEIGHT, Merges
+from cmae_reid.linking.merging import Merges
 from cmae_reid.linking.track_graph import compute_pair_products
 
 RANGE_DEVIATIONS = 1.645  # Nine in ten normal errors are smaller.
@@ -92,8 +92,7 @@ def _find_rivals(merges: Merges, people: np.ndarray) -> tuple[np.ndarray, np.nda
     """Return each track's best-scoring track of another person, and that score."""
     is_external = people[merges.graph.edges[:, 0]] != people[merges.graph.edges[:, 1]]
     first, second = merges.graph.edges[is_external].T
-    scores = merges.graph.compute_scores(first, second)
-    scores += DELAY_WEIGHT * np.logaddexp(0, merges.prior.log_ratios[is_external])
+    scores = merges.graph.compute_scores(first, second) + merges.prior.bonuses[is_external]
     sources, targets, scores = np.append(first, second), np.append(second, first), np.tile(scores, 2)
     best_scores = np.full(len(people), -np.inf, np.float32)
     np.maximum.at(best_scores, sources, scores)

@@ -21,6 +21,7 @@ SAME_CAMERA_COUNTS, OTHER_CAMERA_COUNTS = (0.6, 0.4, 0.2, 0.2), (0.4, 0.8, 0.4, 
 TABLE_COUNT = 3.0
 MAX_BACKGROUND_PAIRS = 100_000
 EM_ITERATIONS = 40
+DELAY_WEIGHT = 0.22  # Of log(1 + the likelihood ratio), beside an appearance score.
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,11 @@ class DelayPrior:
     log_ratios: np.ndarray
     timed_share: float
     evidence: float
+
+    @property
+    def bonuses(self) -> np.ndarray:
+        """(edges,) what is added to the appearance scores."""
+        return DELAY_WEIGHT * np.logaddexp(0, self.log_ratios)
 
     @classmethod
     def create_flat(cls, edge_count: int) -> DelayPrior:
@@ -82,7 +88,7 @@ def compute_component_ratios(
     kernels, is_applicable = _evaluate_kernels(tracks, tables, pairs)
     is_known = is_applicable & np.isfinite(kernels)
     means = pair_weights @ np.where(is_known, kernels, 0) / (pair_weights @ is_known).clip(1e-30)
-    shares = pair_weights @ is_applicable / pair_weights.sum()
+    shares = pair_weights @ is_applicable / pair_weights.sum().clip(1)
     is_used = means > 1e-9
 
     ratios = np.empty((len(edges), np.count_nonzero(is_used)), np.float32)
@@ -127,5 +133,9 @@ def sample_background_pairs(tracks: Tracks) -> tuple[np.ndarray, np.ndarray]:
     order_indices, ranks = rng.integers(2, size=MAX_BACKGROUND_PAIRS), rng.integers(count, size=MAX_BACKGROUND_PAIRS)
     offsets = (count ** rng.random(MAX_BACKGROUND_PAIRS)).astype(np.int64)
     pairs = np.column_stack([orders[order_indices, ranks], orders[order_indices, (ranks + offsets) % count]])
-    is_valid = ranks + offsets < count
-    return pairs[is_valid], 1 / np.log1p(1 / offsets[is_valid])
+    pairs = pairs[ranks + offsets < count]
+
+    # Either order can yield a pair, so its density is the sum of the two.
+    ranks_by_order = np.argsort(orders, axis=1)
+    both_offsets = np.abs(ranks_by_order[:, pairs[:, 0]] - ranks_by_order[:, pairs[:, 1]])
+    return pairs, 1 / np.log1p(1 / both_offsets).sum(axis=0)

@@ -47,6 +47,19 @@ def _find_common_ancestors(parents: np.ndarray, first: np.ndarray, second: np.nd
 
 
 @compile_function()
+def _find_outside_maxima(
+    parents: np.ndarray, leaves: np.ndarray, ancestors: np.ndarray, values: np.ndarray
+) -> np.ndarray:
+    maxima = np.full(len(parents), -np.inf, np.float32)
+    for edge in range(len(values)):
+        for node in leaves[edge]:
+            while parents[node] != ancestors[edge] and parents[node] != NO_NODE:
+                maxima[node] = max(maxima[node], values[edge])
+                node = parents[node]
+    return maxima
+
+
+@compile_function()
 def _find_best_roots(children: np.ndarray, parents: np.ndarray, gains: np.ndarray) -> np.ndarray:
     """Return each node's highest kept ancestor, or itself, in the cut with the greatest sum of the kept `gains`."""
     leaf_count = len(parents) - len(children)
@@ -121,6 +134,11 @@ class Dendrogram:
         is_merged, count = merges >= 0, len(self.heights)
         sums = compute_group_sums(values[is_merged].astype(np.float32, copy=False), merges[is_merged], count)
         return (sums.T / np.bincount(merges[is_merged], minlength=count)).T
+
+    def compute_rival_maxima(self, edges: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Return (nodes,) the greatest of the (edges,) `values` from each node to a track outside its parent."""
+        ancestors = self.find_merges(edges) + self.leaf_count
+        return _find_outside_maxima(self.parents, self.groups[edges], ancestors, values)
 
     def find_roots(self, probabilities: np.ndarray, min_probability: float) -> np.ndarray:
         """Return (nodes,) the root of each node's person, in the cut that maximises Σ (probability − minimum)."""

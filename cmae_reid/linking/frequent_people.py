@@ -13,7 +13,7 @@ from scipy.spatial.distance import squareform
 from cmae_reid.arrays import sample_indices
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.linking.classifier import Features, load_classifier
-from cmae_reid.linking.track_codes import TrackCodes
+from cmae_reid.linking.track_codes import MIN_DISTANCE, TrackCodes
 from cmae_reid.linking.track_graph import MAX_GROUP_REFERENCES
 
 MAX_SAMPLED_TRACKS = 3000
@@ -34,9 +34,11 @@ def group_frequent_people(codes: TrackCodes, tracks: Tracks) -> np.ndarray:
     groups = np.arange(len(tracks))
     if clusters := list_dense_clusters(codes.codes):
         probabilities = load_classifier("frequent").predict_probabilities(describe_clusters(codes, tracks, clusters))
+        is_unsampled = ~np.isin(groups, clusters[-1].members)
         for index in np.flatnonzero(probabilities > 0.5):  # A cluster comes after those inside it.
             members, height = clusters[index].members, clusters[index].height
-            groups[1 - codes.codes @ codes.codes[members].mean(axis=0) <= height] = len(tracks) + index
+            is_near = 1 - codes.codes @ codes.codes[members].mean(axis=0) <= height
+            groups[is_near & is_unsampled] = len(tracks) + index
             groups[members] = len(tracks) + index
     return np.unique(groups, return_inverse=True)[1]
 
@@ -71,20 +73,21 @@ def _describe_cluster(codes: TrackCodes, tracks: Tracks, cluster: DenseCluster) 
     in_time_order = members[np.lexsort((tracks.intervals.starts[members], tracks.intervals.clocks[members]))]
     sample = members[sample_indices(len(members), 64)]
     is_other = ~np.eye(len(sample), dtype=bool)
-    distances = (1 - codes.codes[sample] @ codes.codes[sample].T).clip(1e-3)
-    crop_cosines = (1 - distances) * np.outer(codes.lengths[sample], codes.lengths[sample])
+    distances = (1 - codes.codes[sample] @ codes.codes[sample].T).clip(MIN_DISTANCE)
     has_crops = codes.crop_counts[members] > 1
+    within = codes.crop_cosines[members].sum() / max(has_crops.sum(), 1)
+    across = ((1 - distances) * np.outer(codes.lengths[sample], codes.lengths[sample]))[is_other].mean()
     return {
         "size": np.log(len(members)),
-        "height": np.log(cluster.height + 1e-3),
+        "height": np.log(cluster.height + MIN_DISTANCE),
         "isolation": np.log(cluster.parent_height / cluster.height),
         "distance": np.log(distances[is_other].mean()),
         "distance_spread": distances[is_other].std() / distances[is_other].mean(),
         "nearest_distance": np.log(np.where(is_other, distances, np.inf).min(axis=1).mean()),
         "crop_count": np.log(codes.crop_counts[members].clip(max=16)).mean(),
         "has_crops": has_crops.mean(),
-        "crop_cosine": codes.crop_cosines[members].sum() / max(has_crops.sum(), 1),
-        "crop_cosine_between_tracks": crop_cosines[is_other].mean(),
+        "crop_cosine": within,
+        "crop_distance_ratio": has_crops.any() * np.log((1 + MIN_DISTANCE - across) / (1 + MIN_DISTANCE - within)),
         "cameras": np.log(min(len(np.unique(tracks.cameras[members])), 4)),
         "is_timed": np.isfinite(tracks.intervals.starts[members]).mean(),
         "overlaps": np.sqrt(tracks.are_simultaneous(in_time_order[:-1], in_time_order[1:]).mean()),

@@ -6,7 +6,7 @@ from cmae_reid.arrays import sample_indices
 from cmae_reid.linking.classifier import Features
 from cmae_reid.linking.delay_prior import DelayPrior
 from cmae_reid.linking.dendrogram import NO_NODE, Dendrogram
-from cmae_reid.linking.track_codes import TrackCodes
+from cmae_reid.linking.track_codes import MIN_DISTANCE, TrackCodes
 from cmae_reid.linking.track_graph import TrackGraph, compute_pair_products
 
 MIN_HEIGHT = -0.5  # Agglomeration stops below the median score of impostors.
@@ -47,10 +47,13 @@ def _describe_scores(
     means, ones = tree.compute_means(codes.codes), np.ones(codes.codes.shape[1], np.float32)
     cosines = compute_pair_products(means, ones, smaller, larger)
     lengths = np.sqrt(np.vecdot(means, means)).clip(1e-6)
+    edge_scores = graph.compute_scores(first, second)
+    rival_scores = compress_scores(tree.compute_rival_maxima(graph.edges, edge_scores + prior.bonuses).clip(MIN_HEIGHT))
+    best_scores = compress_scores(compute_edge_maxima(edge_scores + prior.bonuses))
     features: Features = {
         "score": compress_scores(scores),
-        "max_score": compress_scores(compute_edge_maxima(graph.compute_scores(first, second))),
-        "cosine": cosines,
+        "max_score": compress_scores(compute_edge_maxima(edge_scores)),
+        "distance": np.log(1 + MIN_DISTANCE - cosines),
         "centroid_cosine": cosines / (lengths[smaller] * lengths[larger]),
         "delay": tree.compute_edge_means(graph.edges, prior.log_ratios),
         "max_delay": compute_edge_maxima(prior.log_ratios),
@@ -68,7 +71,22 @@ def _describe_scores(
     for side, nodes in (("smaller", smaller), ("larger", larger)):
         features |= {f"{side}_{name}": node_values[nodes, column] for column, name in enumerate(track_values)}
         features[f"{side}_length"] = lengths[nodes]
+        features[f"{side}_margin"] = best_scores - rival_scores[nodes]
+    features["crop_distance_ratio"] = _compare_crop_distances(codes, tree, cosines)
     return features
+
+
+def _compare_crop_distances(codes: TrackCodes, tree: Dendrogram, cosines: np.ndarray) -> np.ndarray:
+    """Return (merges,) the log of the distance between crops across the merge over that within a track, or 0.
+
+    On a site with no other people, it is the only scale.
+    """
+    values = np.column_stack([codes.crop_counts > 1, codes.crop_cosines, codes.lengths]).astype(np.float32)
+    means = tree.compute_means(values)
+    shares, crop_cosines, _ = means[tree.leaf_count :].T
+    across = 1 + MIN_DISTANCE - cosines * means[tree.children, 2].prod(axis=1)
+    within = 1 + MIN_DISTANCE - crop_cosines / shares.clip(1e-6)
+    return np.where(shares > 0, np.log(across / within), 0)
 
 
 def _describe_neighbourhood(tree: Dendrogram) -> Features:

@@ -15,7 +15,7 @@ from cmae_reid.linking.track_codes import TrackCodes
 from cmae_reid.linking.track_graph import TrackGraph
 from cmae_reid.linking.transit_times import TransitTimes, fit_transit_times
 
-DELAY_WEIGHT = 0.22  # Of log(1 + the delay's likelihood ratio), beside an appearance score.
+MIN_TABLE_PROBABILITY = 0.15
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,12 @@ def merge_with_delays(
     people = np.unique(roots[tree.groups], return_inverse=True)[1]
     graph = TrackGraph.from_codes(codes.codes, tracks.cameras, people, edges)
 
-    # A frequent person counts as a few people, so that their returns do not set the prior of all visitors.
+    # Doubtful links still show a route, and `fit_transit_times` tests its table on held-out people.
     timed_tracks = tracks if use_times else tracks.without_times()
-    tables = [table for table in (transit_times, fit_transit_times(people, timed_tracks)) if table]
+    own_table = fit_transit_times(tree.find_roots(probabilities, MIN_TABLE_PROBABILITY)[tree.groups], timed_tracks)
+
+    # A frequent person counts as a few people, so that their returns do not set the prior of all visitors.
+    tables = [table for table in (transit_times, own_table) if table]
     weights = (4 / tree.sizes[roots[tree.leaf_count :]]).clip(max=1)
     prior = fit_delay_prior(timed_tracks, tables, edges, tree, probabilities, weights)
     merges = _merge_tracks(codes, tracks, constraints, graph, prior)
@@ -66,7 +69,6 @@ def merge_with_delays(
 def _merge_tracks(
     codes: TrackCodes, tracks: Tracks, constraints: Constraints, graph: TrackGraph, prior: DelayPrior
 ) -> Merges:
-    bonuses = DELAY_WEIGHT * np.logaddexp(0, prior.log_ratios)
     groups = constraints.compute_groups(tracks)
-    tree = agglomerate_tracks(graph, tracks, groups, constraints.different, bonuses, MIN_HEIGHT)
+    tree = agglomerate_tracks(graph, tracks, groups, constraints.different, prior.bonuses, MIN_HEIGHT)
     return Merges(graph, prior, tree, describe_merges(codes, tracks.cameras, graph, prior, tree))

@@ -6,6 +6,8 @@ import numpy as np
 
 from cmae_reid.arrays import l2_normalise
 
+MIN_DISTANCE = 0.005  # Added to a cosine distance before its logarithm is taken.
+
 
 @dataclass(frozen=True)
 class TrackCodes:
