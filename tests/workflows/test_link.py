@@ -50,7 +50,7 @@ def test_link_writes_true_people_and_page(cli, site_model, manifest, tmp_path):
     assert (result.status, result.err) == (0, "")
     assert "Transit times were used" in result.out and result.out.count("Device: cpu.") == 1
     rows = list(csv.DictReader((tmp_path / "people.csv").read_text("utf-8-sig").splitlines()))
-    assert list(rows[0]) == ["camid", "track", "person", "score"] and len(rows) == 90
+    assert list(rows[0]) == ["camid", "track", "person", "score", "start", "end", "visit"] and len(rows) == 90
     assert adjusted_rand_score([row["person"] for row in rows], [int(row["track"]) % 100 for row in rows]) > 0.9
     page = (tmp_path / "people.html").read_text()
     assert f"Person {min(rows, key=lambda row: float(row['score']))['person']}<" in page.split("<h3>")[1]
