@@ -64,10 +64,11 @@ def select_sparse_tracks(people: np.ndarray, person_count: int, share: float, rn
     return np.flatnonzero(is_selected)
 
 
-def draw_gaussian_pool(rng: np.random.Generator, person_count: int) -> Pool:
-    """Return Gaussian codes, from inseparable to perfectly separable."""
+def draw_gaussian_pool(rng: np.random.Generator, person_count: int, further_count: int = 0) -> Pool:
+    """Return Gaussian codes, from inseparable to perfectly separable. Person 0 has `further_count` more tracks."""
     width, camera_count, crop_count = int(draw_log_uniform(rng, 24, 256)), rng.integers(1, 9), rng.integers(1, 7)
     people = np.arange(person_count).repeat(rng.integers(2, rng.integers(3, 8), person_count))
+    people = np.append(people, np.zeros(further_count, int))
     cameras = rng.integers(camera_count, size=len(people))
     rows = rng.normal(size=(person_count, width))[people] + rng.uniform(0, 0.6) * rng.normal(size=(8, width))[cameras]
     rows = (rows + draw_log_uniform(rng, 0.1, 1.2) * rng.normal(size=rows.shape)).repeat(crop_count, axis=0)
@@ -102,6 +103,18 @@ def draw_site(pool: Pool, person_count: int, rng: np.random.Generator) -> Site:
     return _create_site(drawn, table, rng)
 
 
+def draw_dominated_site(rng: np.random.Generator) -> Site:
+    """Return a Gaussian site on which one person has many tracks, alone or among visitors."""
+    person_count = 1 if rng.random() < 0.3 else int(draw_log_uniform(rng, 2, 200))
+    pool = draw_gaussian_pool(rng, person_count, int(draw_log_uniform(rng, 1, 500)))
+    people, cameras = pool.tracks.labels, pool.tracks.cameras
+    chosen = np.union1d(
+        select_sparse_tracks(people, person_count, rng.choice([0, 0.2, 1]), rng), np.flatnonzero(people == 0)
+    )
+    drawn = [DrawnTrack(people[track], cameras[track], pool.rows[pool.track_rows[track]]) for track in chosen]
+    return _create_site(*_simulate_times(drawn, cameras.max() + 1, rng), rng)
+
+
 def draw_video_site(pool: Pool, rng: np.random.Generator) -> Site:
     """Return a few short, crowded videos in which a tracker often loses people. Few people are in two of them."""
     source, drawn = pool.tracks, []
@@ -127,7 +140,7 @@ def draw_video_site(pool: Pool, rng: np.random.Generator) -> Site:
 def _draw_consecutive_crops(
     pool: Pool, views: np.ndarray, occluder: np.ndarray, seconds: float, rng: np.random.Generator
 ) -> np.ndarray:
-    """Return crops on the way from one of the two `views` to the other. The shorter the track, the more alike they are."""
+    """Return crops between the two `views`. The shorter the track, the more alike they are."""
     count, extent = rng.choice([1, 2, 3, 5, 8, 8, 8]), min(0.8, 0.3 * seconds**0.5)
     progress = np.linspace(0, extent, count)[:, None] + rng.uniform(0, 0.2)
     crops = views[0] + progress * (views[1] - views[0])

@@ -15,7 +15,16 @@ import numpy as np
 import torch
 from common import BACKBONES
 from market_site import load_market_site
-from simulated_sites import DAY_SECONDS, Pool, draw_gaussian_pool, draw_log_uniform, draw_site, draw_video_site
+from simulated_sites import (
+    DAY_SECONDS,
+    Pool,
+    Site,
+    draw_dominated_site,
+    draw_gaussian_pool,
+    draw_log_uniform,
+    draw_site,
+    draw_video_site,
+)
 from site_features import (
     LabelledFeatures,
     extract_features,
@@ -34,7 +43,7 @@ from cmae_reid.features.extractor import Extractor
 from cmae_reid.linking.assignments import assign_tracks
 from cmae_reid.linking.classifier import Features, load_classifier, stack_features
 from cmae_reid.linking.dendrogram import Dendrogram
-from cmae_reid.linking.frequent_people import describe_clusters, group_frequent_people, list_dense_clusters
+from cmae_reid.linking.frequent_people import describe_clusters, list_dense_clusters
 from cmae_reid.linking.merging import merge_by_appearance, merge_with_delays
 from cmae_reid.linking.metrics import find_right_assignments
 from cmae_reid.linking.track_codes import TrackCodes
@@ -42,9 +51,10 @@ from cmae_reid.linking.transit_times import TransitTimes, fit_transit_times
 from cmae_reid.model.site.self_training import fit_site_encoders
 
 WEIGHTS_DIRECTORY = Path(linking.__file__).parent / "weights"
-FIRST_ROUND_SITES, SITE_COUNT, SELF_FITTED_SHARE, GAUSSIAN_SHARE = 400, 3000, 0.2, 0.15
+SITE_KINDS = ["ordinary"] * 3000 + ["tiny"] * 1000 + ["video"] * 800 + ["dominated"] * 500  # Indexed by the seed.
+FIRST_ROUND_SITES, SELF_FITTED_SHARE, GAUSSIAN_SHARE = 400, 0.2, 0.15
 PERSON_RANGES = (1, 15), (8, 80), (8, 80), (40, 300), (200, 900)
-TINY_SITE_COUNT, TINY_PERSON_RANGE, VIDEO_SITE_COUNT = 1000, (1, 5), 800  # These follow the others, in this order.
+TINY_PERSON_RANGE = 1, 5
 MAX_SITE_ROWS = 200  # Of each site, so that large sites do not decide everything.
 MAX_OUTLIERS = 2  # The most tracks of other people in a dense cluster that counts as one person.
 HIDDEN_SIZES, STEP_COUNT, BATCH_SIZE = (48, 24), 6000, 1024
@@ -105,11 +115,14 @@ class TrainingSet:
 def draw_encoded_site(training_sets: Sequence[TrainingSet], seed: int) -> EncodedSite:
     """Return a site under plain features, under a model of other people, or under a model fitted on the site itself."""
     rng, weights = np.random.default_rng(seed), np.array([item.weight for item in training_sets])
+    if SITE_KINDS[seed] == "dominated":
+        site = draw_dominated_site(rng)
+        return _encode_site(site, site.rows, site.transit_times)
     chosen, kind = training_sets[rng.choice(len(weights), p=weights / weights.sum())], rng.random()
-    bounds = PERSON_RANGES[rng.integers(len(PERSON_RANGES))] if seed < SITE_COUNT else TINY_PERSON_RANGE
+    bounds = PERSON_RANGES[rng.integers(len(PERSON_RANGES))] if SITE_KINDS[seed] == "ordinary" else TINY_PERSON_RANGE
     person_count = int(draw_log_uniform(rng, *bounds))
     pool = chosen.pools[rng.integers(len(chosen.pools))]
-    is_video = seed >= SITE_COUNT + TINY_SITE_COUNT
+    is_video = SITE_KINDS[seed] == "video"
     is_self_fitted = len(chosen.pools) > 1 and kind < SELF_FITTED_SHARE * (2 if is_video else 1)
     if is_self_fitted:
         pool = Pool(chosen.data.features, chosen.pools[0].tracks)
@@ -121,6 +134,10 @@ def draw_encoded_site(training_sets: Sequence[TrainingSet], seed: int) -> Encode
     if is_self_fitted:
         fit = fit_site_encoders(codes, chosen.data.blocks, site.tracks, has_embedding=chosen.data.has_embedding)
         codes, table = fit.encoders.project_features(codes, site.tracks.sample_cameras), fit.transit_times
+    return _encode_site(site, codes, table)
+
+
+def _encode_site(site: Site, codes: np.ndarray, table: TransitTimes | None) -> EncodedSite:
     means, crop_counts = site.tracks.compute_means(l2_normalise(codes)), np.bincount(site.tracks.sample_tracks)
     return EncodedSite(TrackCodes.from_means(means, crop_counts), site.tracks, site.people, table)
 
@@ -198,9 +215,7 @@ def train_linker(sites: Sequence[EncodedSite]) -> None:
             examples["frequent"].append((features, outliers <= MAX_OUTLIERS, np.ones(len(clusters))))
     train_classifier("frequent", examples["frequent"])
 
-    passes = [
-        merge_by_appearance(s.codes, s.tracks, Constraints(), group_frequent_people(s.codes, s.tracks)) for s in sites
-    ]
+    passes = [merge_by_appearance(site.codes, site.tracks, Constraints()) for site in sites]
     for name in ("appearance", "merge"):
         for index, site in enumerate(sites):
             if name == "merge":
@@ -228,6 +243,6 @@ def train_linker(sites: Sequence[EncodedSite]) -> None:
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     feature_sets = load_feature_sets()
-    for site_count, uses_fits in ((FIRST_ROUND_SITES, False), (SITE_COUNT + TINY_SITE_COUNT + VIDEO_SITE_COUNT, True)):
+    for site_count, uses_fits in ((FIRST_ROUND_SITES, False), (len(SITE_KINDS), True)):
         sets = [TrainingSet(data, create_pools(data, uses_fits), weight) for data, weight in feature_sets]
         train_linker([delay_some_tracks(draw_encoded_site(sets, seed), seed) for seed in range(site_count)])

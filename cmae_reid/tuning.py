@@ -182,6 +182,6 @@ SITE_HUBNESS = 0.4
 # Transit times.
 TRANSIT_BIN_SECONDS, TRANSIT_SMOOTHING_BINS = 4, 3  # Saved priors depend on the first.
 SEARCH_TRANSIT_WEIGHT = 0.1  # Multiplies the log prior, which is subtracted from a squared distance.
-MIN_PEOPLE = 12  # The minimum number of linked people from which transit times are estimated.
+MIN_TRANSIT_PEOPLE = 12  # The minimum number of linked people from which transit times are estimated.
 MAX_TRANSIT_SHARE = 0.9  # The remaining probability is for delays that no link has shown.
 MIN_TRANSIT_EVIDENCE = 5.0  # The log-likelihood ratio of the held-out links, with each person counted once.

@@ -12,7 +12,7 @@ from cmae_reid.data.images import find_images, read_image
 from cmae_reid.data.samples import Sample
 from cmae_reid.errors import InputError
 
-MIN_PEOPLE = 10
+MIN_BENCHMARK_PEOPLE = 10
 FOLDS = 5
 
 
@@ -62,8 +62,10 @@ def list_paired_files(directories: Iterable[Path]) -> list[list[Path]]:
             raise InputError(
                 f"{all_people[min(missing)]} has no partner in {directory}. Restore that or remove this one."
             )
-    if len(all_people) < MIN_PEOPLE:
-        raise InputError(f"Too few people in {directory.parent}: {len(all_people)}. At least {MIN_PEOPLE} are needed.")
+    if len(all_people) < MIN_BENCHMARK_PEOPLE:
+        raise InputError(
+            f"Too few people in {directory.parent}: {len(all_people)}. At least {MIN_BENCHMARK_PEOPLE} are needed."
+        )
     return [[view[person] for person in sorted(view)] for view in views.values()]
 
 
@@ -123,10 +125,10 @@ def split_by_identity(gallery: Sequence[Sample], probes: Sequence[Sample], seed:
     in_gallery, in_probes = (
         {sample.pid for sample in domain if sample.pid is not None} for domain in (gallery, probes)
     )
-    if len(in_gallery & in_probes) < MIN_PEOPLE:
+    if len(in_gallery & in_probes) < MIN_BENCHMARK_PEOPLE:
         raise InputError(
             f"Too few people are labelled in both domains: {len(in_gallery & in_probes)}. "
-            f"A benchmark needs {MIN_PEOPLE}."
+            f"A benchmark needs {MIN_BENCHMARK_PEOPLE}."
         )
     training: set[str | None] = set()
     for people in (sorted(in_gallery & in_probes), sorted(in_gallery ^ in_probes)):

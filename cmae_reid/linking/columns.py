@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from cmae_reid.arrays import format_label
 from cmae_reid.data.samples import Sample
@@ -11,18 +10,17 @@ from cmae_reid.data.times import to_timestamp
 from cmae_reid.errors import InputError
 
 
-def create_samples(codes: np.ndarray, camid: Any, track: Any, time: Any, pid: Any) -> list[Sample]:
-    """Return a sample for each of the (rows, dim) codes. Its key is a hash of the code, so row order plays no part."""
-    if not len(codes):
+def create_samples(row_count: int, camid: Any, track: Any, time: Any, pid: Any) -> list[Sample]:
+    """Return a sample for each row. A column is None, one value for all the rows, or one for each."""
+    if not row_count:
         raise InputError("X has no rows. Give at least one code.")
     columns = {"pid": pid, "camid": camid, "track": track}
-    labels = [list(map(format_label, _broadcast_column(values, name, len(codes)))) for name, values in columns.items()]
+    labels = [list(map(format_label, _broadcast_column(values, name, row_count))) for name, values in columns.items()]
     times = [
         None if format_label(value) is None else to_timestamp(value)
-        for value in _broadcast_column(time, "time", len(codes))
+        for value in _broadcast_column(time, "time", row_count)
     ]
-    keys = [xxhash.xxh3_64_hexdigest(code.tobytes()) for code in codes]
-    return list(map(Sample, keys, *labels, times, strict=True))
+    return list(map(Sample, map(str, range(row_count)), *labels, times, strict=True))
 
 
 def _broadcast_column(values: Any, name: str, row_count: int) -> list[Any]:

@@ -29,18 +29,35 @@ class DenseCluster:
     parent_height: float
 
 
-def group_frequent_people(codes: TrackCodes, tracks: Tracks) -> np.ndarray:
-    """Return (tracks,) group indices, in which each frequent person is a group and every other track is alone."""
-    groups = np.arange(len(tracks))
+@dataclass(frozen=True)
+class FrequentPeople:
+    """(tracks,) `groups` in which each frequent person is a group, and the `probabilities` that those are one person.
+
+    Every other track is a group by itself.
+    """
+
+    groups: np.ndarray
+    probabilities: np.ndarray
+
+    def compute_pair_probabilities(self, pairs: np.ndarray) -> np.ndarray:
+        """Return the probability of the group that holds both of each of the (pairs, 2) tracks, or 0."""
+        first, second = pairs.T
+        return np.where(self.groups[first] == self.groups[second], self.probabilities[first], 0)
+
+
+def find_frequent_people(codes: TrackCodes, tracks: Tracks) -> FrequentPeople:
+    """Return the largest dense clusters that are probably one person, with the unsampled tracks that lie in them."""
+    groups, track_probabilities = np.arange(len(tracks)), np.zeros(len(tracks))
     if clusters := list_dense_clusters(codes.codes):
         probabilities = load_classifier("frequent").predict_probabilities(describe_clusters(codes, tracks, clusters))
-        is_unsampled = ~np.isin(groups, clusters[-1].members)
+        unsampled = np.setdiff1d(groups, clusters[-1].members)
+        unsampled_codes = codes.codes[unsampled]
         for index in np.flatnonzero(probabilities > 0.5):  # A cluster comes after those inside it.
-            members, height = clusters[index].members, clusters[index].height
-            is_near = 1 - codes.codes @ codes.codes[members].mean(axis=0) <= height
-            groups[is_near & is_unsampled] = len(tracks) + index
-            groups[members] = len(tracks) + index
-    return np.unique(groups, return_inverse=True)[1]
+            cluster = clusters[index]
+            is_near = 1 - unsampled_codes @ codes.codes[cluster.members].mean(axis=0) <= cluster.height
+            members = np.append(cluster.members, unsampled[is_near])
+            groups[members], track_probabilities[members] = len(tracks) + index, probabilities[index]
+    return FrequentPeople(np.unique(groups, return_inverse=True)[1], track_probabilities)
 
 
 def list_dense_clusters(codes: np.ndarray) -> list[DenseCluster]:

@@ -20,7 +20,6 @@ from cmae_reid.errors import InputError
 from cmae_reid.linking.assignments import PersonCount, assign_tracks, estimate_person_count
 from cmae_reid.linking.classifier import load_classifier
 from cmae_reid.linking.columns import create_samples
-from cmae_reid.linking.frequent_people import group_frequent_people
 from cmae_reid.linking.merging import merge_by_appearance, merge_with_delays
 from cmae_reid.linking.switches import find_switches
 from cmae_reid.linking.track_codes import TrackCodes
@@ -93,7 +92,7 @@ class TrackLinker(ClusterMixin, BaseEstimator):
             pid: Each row's person where it is known, and otherwise None.
         """
         codes = l2_normalise(validate_matrix(X, "X").astype(np.float32, copy=False))
-        samples = split_reused_tracks(create_samples(codes, camid, track, time, pid))
+        samples = split_reused_tracks(create_samples(len(codes), camid, track, time, pid))
         _, tracks, links = self.link_samples(codes, samples)
         self.labels_, self.probabilities_ = links.people[tracks.sample_tracks], links.scores[tracks.sample_tracks]
         self.person_count_, self.n_features_in_ = links.person_count, codes.shape[1]
@@ -131,14 +130,14 @@ class TrackLinker(ClusterMixin, BaseEstimator):
         """Link whole tracks, given the (tracks, dim) means of their crops' codes of unit length."""
         self.check_tracks(tracks)
 
-        # 1. Sort the tracks by name, so that no sample or tie depends on the order of the rows.
-        order = np.array(sorted(range(len(tracks)), key=tracks.names.__getitem__))
+        # 1. Sort the tracks, so that no sample or tie depends on the order of the rows.
+        order = _sort_tracks(means, tracks)
         ranks, tracks = np.argsort(order), tracks.reorder(order)
         constraints = Constraints(ranks[constraints.same], ranks[constraints.different])
         codes = TrackCodes.from_means(means[order], np.bincount(tracks.sample_tracks))
 
         # 2. Merge by appearance, and 3. again with the delays and the levels that those merges show.
-        merges = merge_by_appearance(codes, tracks, constraints, group_frequent_people(codes, tracks))
+        merges = merge_by_appearance(codes, tracks, constraints)
         probabilities = load_classifier("appearance").predict_probabilities(merges.features)
         merges = merge_with_delays(
             codes, tracks, constraints, merges, probabilities, self.transit_times, self.use_times
@@ -157,3 +156,10 @@ class TrackLinker(ClusterMixin, BaseEstimator):
         rivals = np.where(assignments.rivals >= 0, order[assignments.rivals], -1)
         uses_times = merges.prior.timed_share >= MIN_TIMED_SHARE
         return Links(assignments.people[ranks], scores[ranks], rivals[ranks], person_count, uses_times)
+
+
+def _sort_tracks(means: np.ndarray, tracks: Tracks) -> np.ndarray:
+    """Return the tracks by name. A single crop may be named by its row, so it is sorted by its code first."""
+    is_single = np.bincount(tracks.sample_tracks) == 1
+    keys = [(means[track, :16].tobytes() if is_single[track] else b"", name) for track, name in enumerate(tracks.names)]
+    return np.array(sorted(range(len(keys)), key=keys.__getitem__))

@@ -10,6 +10,7 @@ from cmae_reid.linking.agglomeration import agglomerate_tracks
 from cmae_reid.linking.classifier import Features
 from cmae_reid.linking.delay_prior import DelayPrior, fit_delay_prior
 from cmae_reid.linking.dendrogram import Dendrogram
+from cmae_reid.linking.frequent_people import FrequentPeople, find_frequent_people
 from cmae_reid.linking.merge_features import MIN_HEIGHT, describe_merges
 from cmae_reid.linking.track_codes import TrackCodes
 from cmae_reid.linking.track_graph import TrackGraph
@@ -22,16 +23,18 @@ MIN_TABLE_PROBABILITY = 0.15
 class Merges:
     """A dendrogram, what it was built from, and the features of its merges."""
 
+    frequent: FrequentPeople
     graph: TrackGraph
     prior: DelayPrior
     tree: Dendrogram
     features: Features
 
 
-def merge_by_appearance(codes: TrackCodes, tracks: Tracks, constraints: Constraints, groups: np.ndarray) -> Merges:
-    """Return the first pass. Each of the (tracks,) `groups` is presumed to be one person, for the levels alone."""
-    graph = TrackGraph.from_codes(codes.codes, tracks.cameras, groups)
-    return _merge_tracks(codes, tracks, constraints, graph, DelayPrior.create_flat(len(graph.edges)))
+def merge_by_appearance(codes: TrackCodes, tracks: Tracks, constraints: Constraints) -> Merges:
+    """Return the first pass."""
+    frequent = find_frequent_people(codes, tracks)
+    graph = TrackGraph.from_codes(codes.codes, tracks.cameras, frequent.groups)
+    return _merge_tracks(codes, tracks, constraints, frequent, graph, DelayPrior.create_flat(len(graph.edges)))
 
 
 def merge_with_delays(
@@ -57,7 +60,7 @@ def merge_with_delays(
     tables = [table for table in (transit_times, own_table) if table]
     weights = (4 / tree.sizes[roots[tree.leaf_count :]]).clip(max=1)
     prior = fit_delay_prior(timed_tracks, tables, edges, tree, probabilities, weights)
-    merges = _merge_tracks(codes, tracks, constraints, graph, prior)
+    merges = _merge_tracks(codes, tracks, constraints, first_pass.frequent, graph, prior)
 
     # The first pass's probability of an edge is that of the merge that joined its tracks.
     edge_probabilities = np.append(probabilities, 0)[tree.find_merges(edges).clip(-1)]
@@ -67,8 +70,17 @@ def merge_with_delays(
 
 
 def _merge_tracks(
-    codes: TrackCodes, tracks: Tracks, constraints: Constraints, graph: TrackGraph, prior: DelayPrior
+    codes: TrackCodes,
+    tracks: Tracks,
+    constraints: Constraints,
+    frequent: FrequentPeople,
+    graph: TrackGraph,
+    prior: DelayPrior,
 ) -> Merges:
     groups = constraints.compute_groups(tracks)
     tree = agglomerate_tracks(graph, tracks, groups, constraints.different, prior.bonuses, MIN_HEIGHT)
-    return Merges(graph, prior, tree, describe_merges(codes, tracks.cameras, graph, prior, tree))
+    features = describe_merges(codes, tracks.cameras, graph, prior, tree)
+    features["frequent_probability"] = tree.compute_edge_means(
+        graph.edges, frequent.compute_pair_probabilities(graph.edges)
+    )
+    return Merges(frequent, graph, prior, tree, features)

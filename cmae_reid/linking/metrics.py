@@ -44,8 +44,9 @@ def score_links(people: np.ndarray, true_people: np.ndarray) -> LinkScores:
     table = _count_tracks(people, true_people)[0]
     right_count, linked_count, true_count = map(_count_pairs, (table.data, table.sum(axis=1), table.sum(axis=0)))
     return LinkScores(
-        len(people),
-        *table.shape,
+        track_count=len(people),
+        person_count=table.shape[0],
+        true_person_count=table.shape[1],
         precision=right_count / linked_count if linked_count else None,
         recall=right_count / true_count if true_count else None,
         f1=2 * right_count / (linked_count + true_count) if linked_count + true_count else None,

@@ -137,7 +137,7 @@ def fit_transit_times(people: np.ndarray, tracks: Tracks) -> TransitTimes | None
     cameras, times = tracks.cameras, tracks.times
     pairs = list_linked_pairs(people, times)
     linked_people, person_indices, pair_counts = np.unique(people[pairs[:, 0]], return_inverse=True, return_counts=True)
-    if len(linked_people) < tuning.MIN_PEOPLE:
+    if len(linked_people) < tuning.MIN_TRANSIT_PEOPLE:
         return None
     ratios = np.empty(len(pairs))
     for is_held_out in (person_indices % 2 == 0, person_indices % 2 == 1):
