@@ -44,7 +44,7 @@ from cmae_reid.linking.assignments import assign_tracks
 from cmae_reid.linking.classifier import Features, load_classifier, stack_features
 from cmae_reid.linking.dendrogram import Dendrogram
 from cmae_reid.linking.frequent_people import describe_clusters, list_dense_clusters
-from cmae_reid.linking.merging import merge_by_appearance, merge_with_delays
+from cmae_reid.linking.merging import classify_delayed_merges, merge_by_appearance, merge_with_delays
 from cmae_reid.linking.metrics import find_right_assignments
 from cmae_reid.linking.track_codes import TrackCodes
 from cmae_reid.linking.transit_times import TransitTimes, fit_transit_times
@@ -227,7 +227,7 @@ def train_linker(sites: Sequence[EncodedSite]) -> None:
         train_classifier(name, examples[name])
 
     for site, merges in zip(sites, passes, strict=True):
-        probabilities = load_classifier("merge").predict_probabilities(merges.features)
+        probabilities = classify_delayed_merges(merges)
         cut = assign_tracks(merges, probabilities, 0.5)
         true_sizes = np.bincount(site.people)[site.people]
         examples["count"].append((cut.features, cut.sizes / true_sizes, 1 / cut.sizes))

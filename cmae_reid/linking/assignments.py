@@ -12,7 +12,7 @@ from cmae_reid.linking.merging import Merges
 from cmae_reid.linking.track_graph import compute_pair_products
 
 RANGE_DEVIATIONS = 1.645  # Nine in ten normal errors are smaller.
-SHARED_ERROR = 0.4  # Of the doubtful people: the error that all have in common, as when the site's prior is wrong.
+SHARED_ERROR = 0.8  # Of the doubtful people: the error that all have in common, as when the site's prior is wrong.
 TRACK_FEATURES = "height", "delay", "gap_1", "smaller_level", "smaller_crop_count", "smaller_size", "larger_size"
 
 

@@ -20,7 +20,7 @@ from cmae_reid.errors import InputError
 from cmae_reid.linking.assignments import PersonCount, assign_tracks, estimate_person_count
 from cmae_reid.linking.classifier import load_classifier
 from cmae_reid.linking.columns import create_samples
-from cmae_reid.linking.merging import merge_by_appearance, merge_with_delays
+from cmae_reid.linking.merging import classify_delayed_merges, merge_by_appearance, merge_with_delays
 from cmae_reid.linking.switches import find_switches
 from cmae_reid.linking.track_codes import TrackCodes
 from cmae_reid.linking.transit_times import TransitTimes
@@ -142,7 +142,7 @@ class TrackLinker(ClusterMixin, BaseEstimator):
         merges = merge_with_delays(
             codes, tracks, constraints, merges, probabilities, self.transit_times, self.use_times
         )
-        probabilities = load_classifier("merge").predict_probabilities(merges.features)
+        probabilities = classify_delayed_merges(merges)
 
         # 4. Count the people at the default cut, so that the estimate does not depend on `min_probability`.
         assignments = assign_tracks(merges, probabilities, MIN_PROBABILITY)

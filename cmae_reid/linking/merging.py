@@ -7,7 +7,7 @@ import numpy as np
 from cmae_reid.data.feedback import Constraints
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.linking.agglomeration import agglomerate_tracks
-from cmae_reid.linking.classifier import Features
+from cmae_reid.linking.classifier import Features, load_classifier
 from cmae_reid.linking.delay_prior import DelayPrior, fit_delay_prior
 from cmae_reid.linking.dendrogram import Dendrogram
 from cmae_reid.linking.frequent_people import FrequentPeople, find_frequent_people
@@ -16,7 +16,8 @@ from cmae_reid.linking.track_codes import TrackCodes
 from cmae_reid.linking.track_graph import TrackGraph
 from cmae_reid.linking.transit_times import TransitTimes, fit_transit_times
 
-MIN_TABLE_PROBABILITY = 0.15
+MIN_TABLE_PROBABILITY = 0.15  # Of the links from which the source's own transit times are learnt.
+MIN_ODDS_RATIO = 1 / 20  # Of the second pass to the first. So a regular whose appearance is clear survives any delay.
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,13 @@ def merge_with_delays(
     merges.features["first_probability"] = merges.tree.compute_edge_means(edges, edge_probabilities)
     merges.features["site_first_probability"] = np.sqrt(weights @ probabilities / (people.max() + 1))
     return merges
+
+
+def classify_delayed_merges(merges: Merges) -> np.ndarray:
+    """Return the (merges,) probabilities of the second pass."""
+    first = merges.features["first_probability"]
+    lower_bounds = MIN_ODDS_RATIO * first / (MIN_ODDS_RATIO * first + 1 - first)
+    return np.maximum(load_classifier("merge").predict_probabilities(merges.features), lower_bounds)
 
 
 def _merge_tracks(

@@ -98,7 +98,7 @@ def test_model_transit_times_find_links_on_sparse_site(draw_site):
 
     _, training_tracks, training_people = draw_site(200, seed=1)
     table = fit_transit_times(training_people, shift_clocks(training_tracks))
-    codes, tracks, people = draw_site(200, noise=0.8)
+    codes, tracks, people = draw_site(200, noise=1.0)
     rows = np.flatnonzero((people < 10) | (tracks.cameras == people % 3))
     times = shift_clocks(tracks).times
     columns = {"camid": tracks.cameras[rows], "time": times[rows]}
@@ -112,7 +112,7 @@ def test_model_transit_times_find_links_on_sparse_site(draw_site):
 def test_regular_is_linked_next_day_and_look_alike_is_not(draw_site):
     codes, tracks, _ = draw_site(100, noise=0.3)
     unlike = l2_normalise(np.random.default_rng(1).normal(size=(4, 32)))
-    added = l2_normalise(codes[[0, 1, 3, 6]] + np.array([[0.2], [0.2], [1.2], [1.2]]) * unlike)
+    added = l2_normalise(codes[[0, 1, 3, 6]] + np.array([[0.2], [0.2], [1.6], [1.6]]) * unlike)
     times = np.append(tracks.times, tracks.times[[0, 1, 3, 6]] + [86_400, 86_400, 86_400, 20])
     labels = TrackLinker().fit_predict(np.vstack([codes, added]), camid=[*tracks.cameras, 0, 1, 0, 0], time=times)
     assert (labels[-4:] == labels[[0, 1, 3, 6]]).tolist() == [True, True, False, True]

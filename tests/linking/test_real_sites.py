@@ -1,4 +1,8 @@
-"""Floors on real images of people whom the classifiers never saw, with the plain embedding of OSNet."""
+"""Floors on real images of people whom the classifiers never saw, with the plain embedding of OSNet.
+
+They are tight enough that the linker fails one without its switches, camera means, levels, frequent people, limit on
+references, delay prior, expectation-maximisation, own transit times or overlaps.
+"""
 
 import numpy as np
 import pytest
@@ -38,7 +42,6 @@ def link_pku(pku, people, cameras, views=None, times=None):
 
 def check_floors(labels, people, min_precision, min_recall):
     scores = score_links(labels, people)
-    print("FLOOR", scores.precision, scores.recall)
     assert scores.precision >= min_precision and scores.recall >= min_recall, scores
 
 
@@ -49,7 +52,7 @@ def test_people_who_pass_once_stay_apart(pku):
 
 def test_people_are_linked_across_cameras_by_appearance(pku):
     people, cameras = np.divmod(np.arange(148), 2)
-    check_floors(link_pku(pku, people, cameras), people, 0, 0)
+    check_floors(link_pku(pku, people, cameras), people, 0.97, 0.62)
 
 
 @pytest.mark.parametrize("clock_offset", [0, 20_000])
@@ -58,13 +61,20 @@ def test_delays_link_people_whose_appearance_is_unclear(pku, clock_offset):
     rng, (people, cameras) = np.random.default_rng(0), np.divmod(np.arange(148 if clock_offset else 40), 2)
     times = 1.7e9 + 200 * people + cameras * rng.normal(20 + clock_offset, 3, len(people))
     views = None if clock_offset else rng.permuted(np.tile(np.arange(8), (len(people), 1)), axis=1)[:, :2]
-    check_floors(link_pku(pku, people, cameras, views, times), people, 0, 0)
+    check_floors(link_pku(pku, people, cameras, views, times), people, 0.97, 0.93)
+
+
+@pytest.mark.parametrize("track_count", [4, 30, 500])
+def test_only_person_of_site_is_one_person(pku, track_count):
+    views = np.random.default_rng(0).permuted(np.tile(np.arange(8), (track_count, 1)), axis=1)[:, :4]
+    assert len(set(link_pku(pku, np.full(track_count, 5), np.zeros(track_count, int), views))) == 1
 
 
 def test_frequent_person_is_linked_among_visitors(pku):
+    """The plain embedding does not match this person across the two cameras, which halves the recall."""
     rng, people = np.random.default_rng(0), np.append(np.arange(1, 40), np.zeros(60, int))
     views = rng.permuted(np.tile(np.arange(8), (len(people), 1)), axis=1)[:, :4]
-    check_floors(link_pku(pku, people, np.arange(len(people)) % 2, views), people, 0, 0)
+    check_floors(link_pku(pku, people, np.arange(len(people)) % 2, views), people, 0.97, 0.45)
 
 
 @pytest.fixture(scope="module")
@@ -89,4 +99,4 @@ def pets(root, backbone, tmp_path_factory):
 def test_fragments_and_switches_of_real_tracker_are_linked(pets):
     samples, codes, people = pets
     _, tracks, links = TrackLinker().link_samples(codes, samples)
-    check_floors(links.people[tracks.sample_tracks][people > 0], people[people > 0], 0, 0)
+    check_floors(links.people[tracks.sample_tracks][people > 0], people[people > 0], 0.96, 0.18)
