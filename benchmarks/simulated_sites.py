@@ -103,6 +103,20 @@ def draw_site(pool: Pool, person_count: int, rng: np.random.Generator) -> Site:
     return _create_site(drawn, table, rng)
 
 
+def draw_two_camera_site(pool: Pool, rng: np.random.Generator) -> Site:
+    """Return a site with at most one track of each person on each of two cameras, mostly of a single crop."""
+    source, cameras = pool.tracks, rng.permutation(len(pool.tracks.camera_names))[:2]
+    candidates = rng.permutation(np.flatnonzero(np.isin(source.cameras, cameras)))
+    views = np.column_stack([source.labels[candidates], source.cameras[candidates]])
+    candidates = candidates[np.unique(views, axis=0, return_index=True)[1]]
+    person_count, share = int(draw_log_uniform(rng, 30, 700)), rng.choice([0, 1, rng.random(), rng.random()])
+    crop_count, drawn = rng.choice([1, 1, 1, 8]), []
+    for track in candidates[select_sparse_tracks(source.labels[candidates], person_count, share, rng)]:
+        crops = pool.rows[rng.permutation(pool.track_rows[track])[:crop_count]]
+        drawn.append(DrawnTrack(source.labels[track], source.cameras[track], crops))
+    return _create_site(drawn, None, rng)
+
+
 def draw_dominated_site(rng: np.random.Generator) -> Site:
     """Return a Gaussian site on which one person has many tracks, alone or among visitors."""
     person_count = 1 if rng.random() < 0.3 else int(draw_log_uniform(rng, 2, 200))

@@ -23,6 +23,7 @@ from simulated_sites import (
     draw_gaussian_pool,
     draw_log_uniform,
     draw_site,
+    draw_two_camera_site,
     draw_video_site,
 )
 from site_features import (
@@ -51,7 +52,8 @@ from cmae_reid.linking.transit_times import TransitTimes, fit_transit_times
 from cmae_reid.model.site.self_training import fit_site_encoders
 
 WEIGHTS_DIRECTORY = Path(linking.__file__).parent / "weights"
-SITE_KINDS = ["ordinary"] * 3000 + ["tiny"] * 1000 + ["video"] * 800 + ["dominated"] * 500  # Indexed by the seed.
+# The kind of site that each seed gives.
+SITE_KINDS = ["ordinary"] * 3000 + ["tiny"] * 1000 + ["video"] * 800 + ["dominated"] * 500 + ["two cameras"] * 400
 FIRST_ROUND_SITES, SELF_FITTED_SHARE, GAUSSIAN_SHARE = 400, 0.2, 0.15
 PERSON_RANGES = (1, 15), (8, 80), (8, 80), (40, 300), (200, 900)
 TINY_PERSON_RANGE = 1, 5
@@ -122,14 +124,14 @@ def draw_encoded_site(training_sets: Sequence[TrainingSet], seed: int) -> Encode
     bounds = PERSON_RANGES[rng.integers(len(PERSON_RANGES))] if SITE_KINDS[seed] == "ordinary" else TINY_PERSON_RANGE
     person_count = int(draw_log_uniform(rng, *bounds))
     pool = chosen.pools[rng.integers(len(chosen.pools))]
-    is_video = SITE_KINDS[seed] == "video"
-    is_self_fitted = len(chosen.pools) > 1 and kind < SELF_FITTED_SHARE * (2 if is_video else 1)
+    draw_special_site = {"video": draw_video_site, "two cameras": draw_two_camera_site}.get(SITE_KINDS[seed])
+    is_self_fitted = len(chosen.pools) > 1 and kind < SELF_FITTED_SHARE * (2 if draw_special_site else 1)
     if is_self_fitted:
         pool = Pool(chosen.data.features, chosen.pools[0].tracks)
-    elif kind > 1 - GAUSSIAN_SHARE and not is_video:
+    elif kind > 1 - GAUSSIAN_SHARE and not draw_special_site:
         person_count *= rng.choice([1, 5], p=[0.95, 0.05])
         pool = draw_gaussian_pool(rng, person_count + 2)
-    site = draw_video_site(pool, rng) if is_video else draw_site(pool, person_count, rng)
+    site = draw_special_site(pool, rng) if draw_special_site else draw_site(pool, person_count, rng)
     codes, table = site.rows.astype(np.float32), site.transit_times
     if is_self_fitted:
         fit = fit_site_encoders(codes, chosen.data.blocks, site.tracks, has_embedding=chosen.data.has_embedding)

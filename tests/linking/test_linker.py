@@ -111,8 +111,10 @@ def test_model_transit_times_find_links_on_sparse_site(draw_site):
 
 def test_regular_is_linked_next_day_and_look_alike_is_not(draw_site):
     codes, tracks, _ = draw_site(100, noise=0.3)
-    unlike = l2_normalise(np.random.default_rng(1).normal(size=(4, 32)))
-    added = l2_normalise(codes[[0, 1, 3, 6]] + np.array([[0.2], [0.2], [1.6], [1.6]]) * unlike)
+    originals, cosines = codes[[0, 1, 3, 6]], np.array([[0.95], [0.95], [0.55], [0.55]])
+    noise = np.random.default_rng(1).normal(size=(4, 32))
+    noise = l2_normalise(noise - np.vecdot(noise, originals)[:, None] * originals)
+    added = cosines * originals + np.sqrt(1 - cosines**2) * noise
     times = np.append(tracks.times, tracks.times[[0, 1, 3, 6]] + [86_400, 86_400, 86_400, 20])
     labels = TrackLinker().fit_predict(np.vstack([codes, added]), camid=[*tracks.cameras, 0, 1, 0, 0], time=times)
     assert (labels[-4:] == labels[[0, 1, 3, 6]]).tolist() == [True, True, False, True]
