@@ -77,7 +77,7 @@ def test_face_alignment_names_photo_without_face(align, tmp_path):
 
 def test_face_detector_download_is_verified_by_hash(yunet, tmp_path, monkeypatch):
     served = tmp_path / "served.onnx"
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repository, name: served)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repository, name, revision: served)
     served.write_bytes(yunet.read_bytes())
     assert faces.FaceAligner().detect_landmarks(np.zeros((99, 99, 3), np.uint8)) is None
     served.write_bytes(yunet.read_bytes() + b"!")
