@@ -15,7 +15,6 @@ import numpy as np
 from cmae_reid import tuning
 from cmae_reid.arrays import iterate_chunks
 from cmae_reid.errors import InputError
-from cmae_reid.estimator.person_balance import PersonBalance
 from cmae_reid.serialization.schema import HubnessState
 
 
@@ -64,16 +63,12 @@ class Hubness:
         return self.weight * (self.baseline_distance - near).clip(0)
 
 
-def mix_cohort(codes: np.ndarray, groups: np.ndarray, are_duplicates: np.ndarray | None = None) -> np.ndarray:
+def mix_cohort(codes: np.ndarray, groups: np.ndarray, are_duplicates: np.ndarray | bool = False) -> np.ndarray:
     """Average each of (n, dim) `codes` with those of other, similar people, and restore its original length.
 
-    That preserves the codes' local density. The rows of one of the (n,) `groups` show one person, and so may any two
-    rows that are very similar or marked in the (n, n) mask `are_duplicates`. Without that mask, dominant people are
-    found from the codes and subsampled, so the result may have fewer rows.
+    That preserves the codes' local density. The rows of one of the (n,) `groups` show one person, and so may
+    any two rows that are very similar or marked in the (n, n) mask `are_duplicates`.
     """
-    if are_duplicates is None:
-        rows, are_duplicates = _subsample_dominant_people(codes, groups)
-        codes, groups = codes[rows], groups[rows]
     lengths = np.linalg.norm(codes, axis=1, keepdims=True).clip(1e-30)
     directions = codes / lengths
     centred = directions - directions.mean(axis=0)
@@ -90,17 +85,6 @@ def mix_cohort(codes: np.ndarray, groups: np.ndarray, are_duplicates: np.ndarray
         np.maximum(to_members, similarities[partners], out=to_members)
     mixed /= np.linalg.norm(mixed, axis=1, keepdims=True).clip(1e-30)
     return mixed * lengths
-
-
-def _subsample_dominant_people(codes: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the indices of the rows to keep, and a square mask of the pairs among them of dominant people's rows."""
-    names, tracks = np.unique(groups, return_inverse=True)
-    balance = PersonBalance.from_samples(codes, tracks, np.zeros(len(names), np.int64), np.arange(len(names)))
-    rows, is_dominant = np.flatnonzero(balance.select_samples(by_camera=False)), balance.find_dominant_tracks()[tracks]
-    # With too few people no row is selected. Dominant rows that cannot fill a pool of partners are mostly hubs.
-    if not len(rows) or is_dominant.mean() < tuning.COHORT_POOL:
-        return np.arange(len(codes)), np.zeros((len(codes), len(codes)), bool)
-    return rows, np.outer(is_dominant[rows], is_dominant[rows])
 
 
 def _draw_partners(similarities: np.ndarray, to_members: np.ndarray, rng: np.random.Generator) -> np.ndarray:

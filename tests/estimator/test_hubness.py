@@ -37,13 +37,6 @@ def test_cohort_contains_no_individual_code(is_labelled, person_count):
     assert cdist(cohort, codes, "cosine").min() > 0.25 > 4 * cdist(codes[:10], codes[:10], "cosine").max()
 
 
-def test_cohort_contains_no_code_of_person_with_many_tracks():
-    rng, people = np.random.default_rng(0), np.concatenate([np.zeros(300, int), np.arange(1, 101).repeat(3)])
-    identities = rng.normal(size=(101, 128))
-    cohort = mix_cohort(identities[people] + 0.9 * rng.normal(size=(600, 128)), np.arange(600) // 3)
-    assert len(cohort) < 330 and cdist(cohort, identities[:1], "cosine").min() > 0.3
-
-
 def test_hub_penalty_keeps_training_people_retrievable(draw_rows):
     gallery, _, probe, ids, _ = rows = draw_rows(30, 60, shots=21)
     seen, others = np.arange(len(ids)) % 21 > 0, draw_rows(300, 60, first=100)
