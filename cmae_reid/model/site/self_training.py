@@ -19,6 +19,7 @@ from cmae_reid.model.site import solver
 from cmae_reid.progress import track_progress
 
 AGREEMENT_PROBE_COUNT = 500
+MIN_WHITENED_TRACKS = 20
 MIN_TRUSTED_PROBABILITY = 0.7  # For training links. A wrong link trains the whitening to merge similar people.
 
 
@@ -82,7 +83,7 @@ def fit_site_encoders(
             codes = l2_normalise(reduced.rows @ whitening)
             if has_embedding and (weight := compute_embedding_weight(people)):
                 codes = np.hstack([codes, weight * reduced.embeddings])
-            links = linker.link_tracks(tracks.compute_means(l2_normalise(codes)), tracks, constraints)
+            links = find_trusted_links(linker, tracks.compute_means(l2_normalise(codes)), tracks, constraints)
             people = links.people[tracks.sample_tracks]
             advance(1)
 
@@ -94,6 +95,24 @@ def fit_site_encoders(
     if len(cohort) >= tuning.MIN_HUB_PROBES:
         encoders = replace(encoders, hubness=Hubness(tuning.SITE_HUBNESS, cohort))
     return SiteFit(encoders, links, fit_transit_times(links.people, tracks) if use_times else None, cohort)
+
+
+def find_trusted_links(linker: TrackLinker, means: np.ndarray, tracks: Tracks, constraints: Constraints) -> Links:
+    """Link the (tracks, dim) mean codes, and add the links that show once each camera's codes are whitened.
+
+    A far camera's people resemble one another more than they resemble themselves on a sharp camera. Until the fit has
+    learnt from some of those links, they pass for look-alikes.
+    """
+    people = linker.link_tracks(means, tracks, constraints).people
+    first_tracks = np.unique(people, return_index=True)[1]
+    whitened = l2_normalise(means)
+    for camera in np.flatnonzero(np.bincount(tracks.cameras) >= MIN_WHITENED_TRACKS):
+        rows = np.flatnonzero(tracks.cameras == camera)
+        left, lengths, right = np.linalg.svd(whitened[rows], full_matrices=False)
+        whitened[rows] = (left * lengths / np.sqrt(lengths**2 + np.mean(lengths**2) + 1e-12)) @ right
+    whitened = l2_normalise(whitened) * np.linalg.norm(means, axis=1, keepdims=True)
+    linked_pairs = np.column_stack([np.arange(len(people)), first_tracks[people]])
+    return linker.link_tracks(whitened, tracks, replace(constraints, same=linked_pairs))
 
 
 def fit_linked_encoders(
