@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cmae_reid import tuning
-from cmae_reid.arrays import l2_normalise, sample_indices
+from cmae_reid.arrays import UNLABELLED, l2_normalise, sample_indices
 from cmae_reid.data.feedback import Constraints
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.estimator.hubness import Hubness, mix_cohort
@@ -98,21 +98,31 @@ def fit_site_encoders(
 
 
 def find_trusted_links(linker: TrackLinker, means: np.ndarray, tracks: Tracks, constraints: Constraints) -> Links:
-    """Link the (tracks, dim) mean codes, and add the links that show once each camera's codes are whitened.
+    """Link the (tracks, dim) mean codes, and assign the tracks that stay alone with each camera's codes whitened.
 
     A far camera's people resemble one another more than they resemble themselves on a sharp camera. Until the fit has
     learnt from some of those links, they pass for look-alikes.
     """
-    people = linker.link_tracks(means, tracks, constraints).people
-    first_tracks = np.unique(people, return_index=True)[1]
+    links = linker.link_tracks(means, tracks, constraints)
+    sizes = np.bincount(links.people)[links.people]
+    is_free = (sizes == 1) & (tracks.labels == UNLABELLED)
+    is_free[constraints.different] = False
+    if not is_free.any():
+        return links
+
     whitened = l2_normalise(means)
     for camera in np.flatnonzero(np.bincount(tracks.cameras) >= MIN_WHITENED_TRACKS):
         rows = np.flatnonzero(tracks.cameras == camera)
         left, lengths, right = np.linalg.svd(whitened[rows], full_matrices=False)
         whitened[rows] = (left * lengths / np.sqrt(lengths**2 + np.mean(lengths**2) + 1e-12)) @ right
     whitened = l2_normalise(whitened) * np.linalg.norm(means, axis=1, keepdims=True)
-    linked_pairs = np.column_stack([np.arange(len(people)), first_tracks[people]])
-    return linker.link_tracks(whitened, tracks, replace(constraints, same=linked_pairs))
+    groups = linker.link_tracks(whitened, tracks, constraints).people
+
+    # A free track joins the largest person in its group.
+    by_size = np.argsort(-sizes, kind="stable")
+    largest_people = links.people[by_size[np.unique(groups[by_size], return_index=True)[1]]]
+    people = np.where(is_free, largest_people[groups], links.people)
+    return replace(links, people=np.unique(people, return_inverse=True)[1])
 
 
 def fit_linked_encoders(
