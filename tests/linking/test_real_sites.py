@@ -4,6 +4,8 @@ They are tight enough that the linker fails one without its switches, camera mea
 references, delay prior, expectation-maximisation, own transit times or overlaps.
 """
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -100,3 +102,8 @@ def test_fragments_and_switches_of_real_tracker_are_linked(pets):
     samples, codes, people = pets
     _, tracks, links = TrackLinker().link_samples(codes, samples)
     check_floors(links.people[tracks.sample_tracks][people > 0], people[people > 0], 0.96, 0.18)
+    for person in np.unique(links.people):
+        spans = sorted(
+            zip(*(times[links.people == person] for times in (tracks.start_times, tracks.end_times)), strict=True)
+        )
+        assert all(earlier[1] < later[0] for earlier, later in pairwise(spans))
