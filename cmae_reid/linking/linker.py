@@ -39,7 +39,7 @@ class Links:
         scores: (tracks,) the probability that a track shows the same person as most of its person's other tracks or,
             if it is alone, that no other track shows its person.
         rivals: (tracks,) the most similar track of another person, or −1.
-        person_count: The number of people, with the links that are too doubtful to make.
+        person_count: The expected number of people, which allows for doubtful links.
         uses_times: Whether the delays between tracks explain most of the links.
     """
 
