@@ -16,6 +16,7 @@ from cmae_reid.serialization.schema import TransitTimesState
 
 BINS_PER_CAMERA_PAIR = 1 << 38  # Covers every time that can be parsed.
 MAX_PAIRS_PER_TRACK = 16  # Keeps time linear when one person has many tracks.
+MAX_LINKED_PAIRS = 100_000  # Past this, the people are sampled. It bounds the memory of the background's draws.
 RANDOM_PAIRS_PER_LINK = 20
 BACKGROUND_BIN_FACTOR = 32  # Random pairs are counted in bins that are this many times as wide.
 
@@ -136,6 +137,8 @@ def fit_transit_times(people: np.ndarray, tracks: Tracks) -> TransitTimes | None
     """
     cameras, times = tracks.cameras, tracks.times
     pairs = list_linked_pairs(people, times)
+    stride = len(pairs) // MAX_LINKED_PAIRS + 1
+    pairs = pairs[np.unique(people[pairs[:, 0]], return_inverse=True)[1] % stride == 0]
     linked_people, person_indices, pair_counts = np.unique(people[pairs[:, 0]], return_inverse=True, return_counts=True)
     if len(linked_people) < tuning.MIN_TRANSIT_PEOPLE:
         return None
