@@ -139,7 +139,7 @@ class Tracks:
         unknown = np.full(self.frame_spans.shape, np.nan)
         return replace(self, start_times=unknown[:, 0], end_times=unknown[:, 0], frame_spans=unknown)
 
-    def reorder(self, order: np.ndarray) -> Tracks:
+    def reorder_tracks(self, order: np.ndarray) -> Tracks:
         """Return the table whose track i is `order[i]` of this one."""
         return Tracks(
             [self.names[track] for track in order],

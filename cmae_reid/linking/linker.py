@@ -132,7 +132,7 @@ class TrackLinker(ClusterMixin, BaseEstimator):
 
         # 1. Sort the tracks, so that no sample or tie depends on the order of the rows.
         order = _sort_tracks(means, tracks)
-        ranks, tracks = np.argsort(order), tracks.reorder(order)
+        ranks, tracks = np.argsort(order), tracks.reorder_tracks(order)
         constraints = Constraints(ranks[constraints.same], ranks[constraints.different])
         codes = TrackCodes.from_means(means[order], np.bincount(tracks.sample_tracks))
 
