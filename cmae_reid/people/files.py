@@ -108,7 +108,6 @@ class PeopleFiles:
     def write_views(
         self,
         view: SiteView,
-        extra_feedback: Feedback,
         removed_names: Collection[TrackName] = (),
         source_names: Collection[TrackName] | None = None,
         model: Matcher | None = None,
@@ -116,7 +115,6 @@ class PeopleFiles:
         """Replace the tables and the page in one transaction, in which feedback.csv loses the rows of erased tracks.
 
         Args:
-            extra_feedback: The pairs of `--feedback`, against which the review page checks its marks.
             removed_names: Tracks that are erased, beside those that the previous views had and `view` has not.
             source_names: The tracks of a source that has replaced all others, with any that could not be read.
             model: A model to save beside the views.
@@ -125,7 +123,7 @@ class PeopleFiles:
             staged = PeopleFiles(staging_directory)
             previous = self.read_previous_run(source_names or view.tracks.names, source_names is not None)
             erased_names = previous.erased_names | _normalise_names(removed_names)
-            staged.review_path.write_bytes(ReviewFile.from_view(view, extra_feedback).to_json())
+            staged.review_path.write_bytes(ReviewFile.from_view(view).to_json())
             staged.table_path.write_bytes(previous.table.format_replacement(_list_rows(view), erased_names))
             write_visit_tables(staging_directory, view.visits, list_flows(view.visits, view.tracks), view.tracks)
             (staging_directory / PAGE_NAME).write_bytes(render_people_page(view, self.directory))

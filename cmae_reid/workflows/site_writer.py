@@ -287,7 +287,7 @@ class SiteWriter:
         assert self.files
         expiry_time = cutoffs.end_time if cutoffs else None
         self.video_failures = erase_video_tracks(self.files.directory, names, view.numbers_by_name, expiry_time)
-        self.files.write_views(view, self.settings.get_extra_feedback(), names)
+        self.files.write_views(view, removed_names=names)
         delete_unlisted_images(self.files.directory, view.records)
         erased_people = [] if cutoffs else sorted({record.person for record in removed})
         with self.state.begin_transaction(self.settings):
@@ -307,6 +307,6 @@ class SiteWriter:
     ) -> None:
         """Bring every file up to date. `source_names` and `model` are as in `PeopleFiles.write_views`."""
         if self.files:
-            self.files.write_views(view, self.settings.get_extra_feedback(), (), source_names, model)
+            self.files.write_views(view, source_names=source_names, model=model)
             delete_unlisted_images(self.files.directory, view.records)
             self.video_failures = write_video_outputs(self.files.directory, view.numbers_by_name, render)
