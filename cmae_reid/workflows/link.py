@@ -27,15 +27,15 @@ from cmae_reid.people.views import SiteView
 from cmae_reid.serialization.atomic_write import StrPath
 from cmae_reid.video.extra import require_video_extra
 from cmae_reid.workflows.config import BackboneOptions
-from cmae_reid.workflows.site_model import SiteModel, select_site_model
+from cmae_reid.workflows.matcher_provider import MatcherProvider, create_matcher_provider
 from cmae_reid.workflows.site_writer import SiteWriter
 from cmae_reid.workflows.video_site import (
     SiteSources,
     SourcesLike,
     VideoOptions,
     check_not_empty,
+    collect_samples,
     find_sources,
-    prepare_site,
 )
 
 if TYPE_CHECKING:
@@ -141,29 +141,28 @@ def link(
         # 1. Check what can be checked before any video is tracked or any crop is encoded.
         writer.check_outputs(list_paths(*sources.paths, model, feedback))
         extra_feedback = writer.read_extra_feedback(feedback)
-        site_model = select_site_model(model, backbone_options, fit_options, sources, writer, append)
+        provider = create_matcher_provider(model, backbone_options, fit_options, sources, writer, append)
 
         # 2. Read the sources. A run that is refused creates no directory, so the lock of a new one comes later.
         if sources.videos or (writer.directory and writer.directory.exists()):
             stack.enter_context(writer.lock_site())
         directory = out or stack.enter_context(TemporaryDirectory())
-        prepared = prepare_site(sources, directory, video_options, skips_empty=append)
+        collected = collect_samples(sources, directory, video_options, skips_empty=append)
         if not append:
-            check_not_empty(prepared.site)
-        log.info(f"Site: {prepared.site.describe()}.")
-        batch = Batch.from_source(prepared.site)
+            check_not_empty(collected.site)
+        if source is not None:
+            log.info(f"Site: {collected.site.describe()}.")
+        batch = Batch.from_source(collected.site)
         writer.check_batch(batch, extra_feedback, is_whole_source=not append)
 
         # 3. Link and store the tracks, and 4. write the views.
         stack.enter_context(writer.lock_site())
         options.update_settings(writer.settings, uses_defaults=not append)
         writer.set_extra_feedback(extra_feedback, keeps_other_files=append)
-        failures = (_append_batch if append else _replace_tracks)(batch, site_model, writer)
+        failures = (_append_batch if append else _replace_tracks)(batch, provider, writer)
         view = writer.read_view()
-        writer.write_views(
-            view, None if append else Tracks.from_samples(batch.samples).names, site_model.fitted, render
-        )
-        return _create_result(view, writer, failures, prepared.failures)
+        writer.write_views(view, None if append else Tracks.from_samples(batch.samples).names, provider.fitted, render)
+        return _create_result(view, writer, failures, collected.failures)
 
 
 def _create_result(view: SiteView, writer: SiteWriter, failures: list[str], video_failures: list[str]) -> LinkResult:
@@ -190,16 +189,16 @@ def _check_rendering(sources: SiteSources, out: StrPath | None, append: bool) ->
     require_video_extra("Rendering")
 
 
-def _replace_tracks(batch: Batch, site_model: SiteModel, writer: SiteWriter) -> list[str]:
+def _replace_tracks(batch: Batch, provider: MatcherProvider, writer: SiteWriter) -> list[str]:
     writer.settings.latest_time = 0
     batch = exclude_expired(exclude_erased(batch, writer.state)[0], writer.settings)
     marks = writer.read_marks()
-    return writer.replace_tracks(batch, site_model.get_matcher(batch, marks, writer.settings.transit_times), marks)
+    return writer.replace_tracks(batch, provider.get_matcher(batch, marks, writer.settings.transit_times), marks)
 
 
-def _append_batch(batch: Batch, site_model: SiteModel, writer: SiteWriter) -> list[str]:
-    if site_model.matcher:
-        writer.use_model(site_model.matcher, set(batch.digests))
+def _append_batch(batch: Batch, provider: MatcherProvider, writer: SiteWriter) -> list[str]:
+    if provider.matcher:
+        writer.use_model(provider.matcher, set(batch.digests))
     elif not writer.state.gallery.has_model and len(admitted := exclude_erased(batch, writer.state)[0]):
-        writer.use_model(site_model.get_matcher(admitted, writer.read_marks(), writer.settings.transit_times))
+        writer.use_model(provider.get_matcher(admitted, writer.read_marks(), writer.settings.transit_times))
     return writer.append_tracks(batch)[1]

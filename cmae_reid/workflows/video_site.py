@@ -60,7 +60,7 @@ class SiteSources:
 
 
 @dataclass(frozen=True)
-class PreparedSite:
+class CollectedSamples:
     """The samples of all the sources, and a message for each damaged video."""
 
     site: Source
@@ -93,9 +93,9 @@ def load_backbone_early(options: BackboneOptions) -> BackboneOptions:
     return replace(options, source=backbone, pixels=None, input_size=None)
 
 
-def prepare_site(
+def collect_samples(
     sources: SiteSources, directory: StrPath, options: VideoOptions = VideoOptions(), skips_empty: bool = False
-) -> PreparedSite:
+) -> CollectedSamples:
     """Return the samples of `sources`. Videos are tracked and cropped into `directory`, unless they were before.
 
     Args:
@@ -107,9 +107,9 @@ def prepare_site(
             sites.append(_read_other_source(source, sources.layout))
     if not sources.videos:
         if not sites:
-            return PreparedSite(Source([]), [])
+            return CollectedSamples(Source([]), [])
         refuse_video_options(options)
-        return PreparedSite(_merge_sites(sites), [])
+        return CollectedSamples(_merge_sites(sites), [])
     from cmae_reid.workflows.video_crops import crop_videos  # It imports PyAV.
 
     if any(site.features is not None for site in sites):
@@ -120,19 +120,19 @@ def prepare_site(
         videos, Path(directory), options.detector, options.stride, options.scheduler, options.device
     )
     if not sites:
-        return PreparedSite(Source(samples), failures)
+        return CollectedSamples(Source(samples), failures)
     other_samples = _merge_sites(sites).samples
     if shared := {(s.camid, s.track) for s in samples} & {(s.camid, s.track) for s in other_samples}:
         camid, track = min(shared)
         raise InputError(f"Camera {camid} has a track {track} in a video, and another among the crops. Rename one.")
-    return PreparedSite(Source([*other_samples, *samples]), failures)
+    return CollectedSamples(Source([*other_samples, *samples]), failures)
 
 
 @contextmanager
 def open_site(sources: SiteSources, options: VideoOptions) -> Iterator[Source]:
     """Yield the samples of `sources`, which must have some. Videos' crops are deleted after the block."""
     with TemporaryDirectory() as directory:
-        site = prepare_site(sources, directory, options).site
+        site = collect_samples(sources, directory, options).site
         check_not_empty(site)
         yield site
 

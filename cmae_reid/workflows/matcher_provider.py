@@ -27,7 +27,7 @@ MIN_ADAPTED_CROPS = 1000
 
 
 @dataclass
-class SiteModel:
+class MatcherProvider:
     """A loaded `matcher`, or else the options with which `get_matcher` fits one and keeps it in `fitted`."""
 
     matcher: Matcher | None
@@ -54,14 +54,14 @@ def _is_single_short_video(batch: Batch) -> bool:
     return is_from_video and len(samples) < MIN_ADAPTED_CROPS and len({sample.camid for sample in samples}) == 1
 
 
-def select_site_model(
+def create_matcher_provider(
     model: StrPath | Matcher | None,
     backbone_options: BackboneOptions,
     fit_options: FitOptions,
     sources: SiteSources,
     writer: SiteWriter,
     append: bool,
-) -> SiteModel:
+) -> MatcherProvider:
     """Validate the options, and load what could be refused. With `append`, a backbone is fitted only once."""
     has_backbone = backbone_options.source is not None
     if model is not None and (backbone_options.pixels or backbone_options.input_size):
@@ -82,7 +82,7 @@ def select_site_model(
     if model is None and append and writer.state.gallery.has_model:
         if has_backbone:
             log.info(f"{writer.directory} has a model, so none is fitted. {format_option('model')} replaces it.")
-        return SiteModel(None, backbone_options, fit_options)
+        return MatcherProvider(None, backbone_options, fit_options)
     if model is None and append and model_path and model_path.exists():
         model = model_path
     if model is not None:
@@ -90,7 +90,7 @@ def select_site_model(
         if sources.videos:
             matcher.require_input(images=True)
         matcher.log_device()
-        return SiteModel(matcher, backbone_options, fit_options)
+        return MatcherProvider(matcher, backbone_options, fit_options)
 
     if backbone_options.source is None and sources.others:
         raise either_error
@@ -98,4 +98,4 @@ def select_site_model(
         check_model_path(model_path, sources.paths)
     if sources.videos:  # Tracking can take hours.
         backbone_options = load_backbone_early(backbone_options)
-    return SiteModel(None, backbone_options, fit_options)
+    return MatcherProvider(None, backbone_options, fit_options)
