@@ -4,6 +4,7 @@ site_dir: build/site
 theme: readthedocs
 strict: true
 hooks: [docs/hooks.py]
+extra_css: [tables.css]
 exclude_docs: "*.py"
 validation:
   anchors: warn
