@@ -16,7 +16,7 @@ from cmae_reid.model.adaptation import build_bridge
 from cmae_reid.model.domains.features import extract_training_features, select_training_images
 from cmae_reid.parallel import map_tasks
 
-DRAWS = range(21, 26)
+DRAWS = (21,)
 PEOPLE = 0, 10, 40, 150, None
 GAINS = "Gain over none, rank-1 / mAP", "Rows a set", *(f"{people} labelled" for people in PEOPLE[:-1]), "All"
 

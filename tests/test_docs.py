@@ -6,16 +6,33 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from cmae_reid.data.synthetic_site import film_site
 
 REPOSITORY = Path(__file__).parents[1]
 SMALL_TRAINING_INPUT = "data.height", 64, "data.width", 32, "data.workers", 0
+SITE_PERSON_COUNT = 10
+BACKBONE_PERSON_COUNT = 8  # Below 12 labelled people, a fit skips the cross-validation of its parameters.
 
 
 def extract_samples(page):
     return re.findall(r"^```(python|sh)\n(.*?)^```", (REPOSITORY / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def copy_site_subset(site_directory, destination):
+    """Copy the crops and the manifest rows of the first SITE_PERSON_COUNT people."""
+    table = pd.read_csv(site_directory / "manifest.csv").query(f"track % 100 < {SITE_PERSON_COUNT}")
+    for path in table["path"]:
+        (destination / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(site_directory / path, destination / path)
+    table.to_csv(destination / "manifest.csv", index=False)
+
+
+def copy_people(source, destination, person_count):
+    for directory in sorted(source.iterdir())[:person_count]:
+        shutil.copytree(directory, Path(destination, directory.name))
 
 
 @pytest.mark.parametrize(
@@ -34,15 +51,18 @@ def test_docs_samples_run(
     page, request, cli, image_directory, site_directory, model_file, draw_viper, tmp_path, monkeypatch
 ):
     samples = extract_samples(page)
+    if page == "README.md":  # A sample that torchreid.md repeats is run there.
+        samples = [sample for sample in samples if sample not in extract_samples("docs/torchreid.md")]
     text = "".join(code for _, code in samples)
     if "import onnxruntime" in text:
         pytest.importorskip("onnxruntime")
     monkeypatch.chdir(tmp_path)
+    uses_backbone = "osnet" in text
     for domain in ("gallery", "probes"):
-        shutil.copytree(image_directory / domain, domain)
-    shutil.copytree(site_directory, "crops")
+        copy_people(image_directory / domain, domain, BACKBONE_PERSON_COUNT if uses_backbone else None)
+    copy_site_subset(site_directory, tmp_path / "crops")
     shutil.copy(model_file, "people.cmae")
-    if "osnet" in text:
+    if uses_backbone:
         shutil.copy(request.getfixturevalue("small_input_osnet"), ".")
     if "--root data" in text:
         draw_viper(tmp_path / "data", 40)
