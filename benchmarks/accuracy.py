@@ -41,8 +41,15 @@ def deep() -> None:
 
 
 def kinship() -> None:
-    print_results_table("kinface", f"features.detector={YUNET}", metrics=KINSHIP)
-    print_results_table("paper/kinface", f"features.detector={YUNET}", "baselines=[]", metrics=KINSHIP)
+    """On the folds of benchmarks/paper, which has the paper's method."""
+    print_results_table("kinface", f"features.detector={YUNET}", metrics=KINSHIP, seeds=SEEDS[:1])
+
+
+def paper_baselines() -> None:
+    """The image branch and the quick baselines of the paper's config, on the first five splits of benchmarks/paper."""
+    descriptor_rows = [f"{{name: {name}_xqda, method: xqda, descriptors: [{name}]}}" for name in ("lomo", "gog")]
+    baselines = f"baselines=[none, cca, xqda, {', '.join(descriptor_rows)}]"
+    print_results_table("paper/viper_x8", "patches=null", baselines, "protocol.trials=5", seeds=SEEDS[:1])
 
 
 def paper() -> None:
@@ -65,4 +72,4 @@ def ablation() -> None:
 
 
 if __name__ == "__main__":
-    main(viper, caviar, deep, kinship, paper, ablation)
+    main(viper, caviar, deep, kinship, paper_baselines, paper, ablation)
