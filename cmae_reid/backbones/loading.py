@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 
+from cmae_reid.backbones import graph_cache
 from cmae_reid.backbones.architectures import (
     TIMM_PREFIX,
     has_own_config,
@@ -116,13 +117,26 @@ def _load_named(source: str, pixels: str | None, size: list[int] | None) -> Back
         return Backbone(_load_graph(path, pixels, size))
     if path.name == "model.safetensors" and path.with_name("config.json").is_file():
         return _convert_module(*load_repository(str(path.parent), size), pixels, size)
+    return _load_checkpoint(path, pixels, size)
 
-    reader = load_checkpoint_reader()
+
+def _load_checkpoint(path: Path, pixels: str | None, size: list[int] | None) -> Backbone:
+    """Return a torchreid checkpoint as a backbone, from the graph cache if it was converted before."""
+    entry_path = graph_cache.get_entry_path(path, (pixels, size))
+    if conversion := graph_cache.read_entry(entry_path):
+        if conversion["default_size"]:
+            _assume_preprocessing(path.name, conversion["default_size"], pixels, size)
+        return Backbone.from_state(conversion["backbone"])
+
+    reader, default_size = load_checkpoint_reader(), None
     module, preprocessing, checkpoint = reader.read_model(path)
     if preprocessing is None:
         default_size = reader.get_default_size(checkpoint["architecture"])
         preprocessing = _assume_preprocessing(path.name, default_size, pixels, size)
-    return _convert_module(module, preprocessing, checkpoint, pixels, size)
+    backbone = _convert_module(module, preprocessing, checkpoint, pixels, size)
+    if backbone.graph:
+        graph_cache.write_entry(entry_path, {"backbone": backbone.state(), "default_size": default_size})
+    return backbone
 
 
 def _is_graph_file(path: Path) -> bool:

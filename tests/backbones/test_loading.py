@@ -1,3 +1,4 @@
+import logging
 import os
 import shutil
 import subprocess
@@ -5,6 +6,7 @@ import sys
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -15,7 +17,7 @@ from onnx import parser
 from PIL import Image
 
 from cmae_reid import CMAEError
-from cmae_reid.backbones import Backbone, load_backbone, loading
+from cmae_reid.backbones import Backbone, graph_cache, load_backbone, loading
 from cmae_reid.backbones.network import Preprocessing
 from cmae_reid.backbones.openvino_backend import CORE
 from cmae_reid.backbones.torch_backend import TorchNetwork
@@ -83,6 +85,51 @@ def test_load_backbone_detects_omz_by_hash_with_bgr_input(omz, people, tmp_path)
     assert len(backbone.network.insertion_points) == 10
     with pytest.raises(CMAEError, match="takes bgr pixels, not rgb"):
         load_backbone(omz, "rgb")
+
+
+@pytest.fixture
+def checkpoint_reads(build_network, tmp_path, monkeypatch):
+    """The paths that a stand-in for the torchreid reader was asked to read. Every file gives the toy network."""
+    paths = []
+
+    def read_model(path):
+        paths.append(path)
+        return build_network(), None, {"architecture": "toy", "weights": {"bias": np.ones(2, np.float32)}}
+
+    reader = SimpleNamespace(read_model=read_model, get_default_size=lambda _: (128, 48))
+    monkeypatch.setattr(loading, "load_checkpoint_reader", lambda: reader)
+    monkeypatch.setenv("CMAE_REID_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "toy.pth").write_bytes(b"first")
+    return paths
+
+
+def test_graph_cache_replaces_second_conversion(checkpoint_reads, people, tmp_path, caplog):
+    converted = load_backbone(tmp_path / "toy.pth")
+    caplog.set_level(logging.INFO)
+    caplog.clear()
+    cached = load_backbone(tmp_path / "toy.pth")
+    assert len(checkpoint_reads) == 1
+    assert "Using 128 × 48 input" in caplog.text
+    assert cached.is_trainable
+    np.testing.assert_array_equal(cached(people.mixed[:3]), converted(people.mixed[:3]))
+
+
+def test_graph_cache_misses_after_change_and_is_bounded(checkpoint_reads, tmp_path, monkeypatch):
+    monkeypatch.setattr(graph_cache, "MAX_ENTRY_COUNT", 2)
+    load_backbone(path := tmp_path / "toy.pth")
+    (entry_path,) = (tmp_path / "cache" / "graphs").iterdir()
+    entry_path.write_bytes(entry_path.read_bytes()[:-4] + b"junk")
+    load_backbone(path)
+    load_backbone(path, "half")
+    path.write_bytes(b"other")
+    load_backbone(path, "half")
+    assert len(checkpoint_reads) == 4
+    assert len(list(entry_path.parent.iterdir())) == 2
+
+
+def test_graph_cache_is_optional(checkpoint_reads, tmp_path):
+    (tmp_path / "cache").write_text("A file, where the directory should be.")
+    assert load_backbone(tmp_path / "toy.pth").blocks == (32,)
 
 
 @pytest.fixture
