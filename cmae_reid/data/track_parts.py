@@ -15,6 +15,7 @@ import numpy as np
 
 from cmae_reid.data.feedback import Feedback, TrackName, normalise_track_name
 from cmae_reid.data.samples import Sample, group_by_track
+from cmae_reid.data.tracks import Tracks
 
 log = logging.getLogger(__name__)
 
@@ -113,3 +114,10 @@ def _assign_part(sample: Sample, start: int, stop: int, crop_count: int) -> Samp
         end_time=sample.end_time if stop == crop_count else None,
         frame_span=frame_span,
     )
+
+
+def cut_marked_tracks(samples: Sequence[Sample], feedback: Feedback) -> list[Sample]:
+    """Return the samples, cut at each part that `feedback` names. Raise if its pairs cannot hold for those tracks."""
+    cut_samples = cut_tracks(samples, find_marked_cuts(samples, feedback))
+    feedback.resolve_pairs(Tracks.from_samples(cut_samples))
+    return cut_samples
