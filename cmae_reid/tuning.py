@@ -140,12 +140,16 @@ ADAPTER_FINE_GRID = 1024  # A grid of more positions gets one adapter, however m
 # Which sizes get adapters. These are ratios of areas.
 SHARP_QUANTILE = 0.9  # The quantile of the gallery's areas that defines a sharp image.
 SMALL_AREA_RATIO = 1.6**2  # An image is small if the sharp area is at least this multiple of its own.
-SIZE_SPREAD = 1.25**2  # The widest range for one adapter set. It separates scale factors 3 and 4.
+SIZE_SPREAD = 1.25**2  # The widest range of a size group. It separates scale factors 3 and 4.
 SIZE_MARGIN = 1.2**2  # A set also applies up to this multiple of its largest training area.
 MIN_SIZE_SHARE = 0.02  # Of the small images. A rarer size uses the set for the next larger size.
 MAX_ADAPTER_SETS = 5
+MAX_SIZE_GAP = 1.2  # Two groups are contiguous if their nearest areas differ by at most this.
+MERGED_SIZE_SPREAD = 1.8**2  # The widest range of contiguous groups that share a set. It costs about 0.2 of mAP.
+# A set's training images. More gain nothing: about 50 suffice at a scale factor of 2, and 300 at 8.
+MIN_SET_IMAGES, SET_IMAGES_PER_AREA_RATIO = 64, 12
 # Validation of an adapter set.
-ADAPTER_HELD_OUT = 0.1
+ADAPTER_HELD_OUT, MAX_ADAPTER_HELD_OUT = 0.1, 24  # The fraction of the images, and their maximum count.
 MIN_ADAPTER_IMAGES = 16
 MIN_ADAPTER_GAIN = 0.05  # The minimum relative reduction of the validation error.
 # Gradient steps after the closed form.

@@ -80,15 +80,12 @@ class Network(Protocol):
     def digest(self) -> str:
         """A hash of the architecture and the weights."""
 
-    def compile_function(
-        self, results: Sequence[str], adapters: Sequence[Adapter] = (), start: InsertionPoint | None = None
-    ) -> BatchFunction:
+    def compile_function(self, results: Sequence[str], start: InsertionPoint | None = None) -> BatchFunction:
         """Return the network, or a part of it, as a thread-safe function from one batch to a batch for each result.
 
         Args:
-            results: The outputs or insertion points to return. A point's value is that after its adapter.
-            adapters: Each is applied at its insertion point.
-            start: The function takes the activations at this point, before its adapter. By default, resized images.
+            results: The outputs or insertion points to return.
+            start: The function takes the activations at this point. By default, resized images.
         """
 
     def compile_features(

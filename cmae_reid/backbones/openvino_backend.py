@@ -68,6 +68,13 @@ class CompiledModel:
         return results
 
 
+def compile_adapter(adapter: Adapter) -> CompiledModel:
+    """Return `adapter` alone, as a function of a batch of activations at its insertion point."""
+    builder = OnnxGraphBuilder("values", [1, *adapter.point.shape])
+    definition = builder.build_model([adapter.add_to_graph(builder, builder.input)])
+    return CompiledModel(CORE.read_model(definition.SerializeToString()))
+
+
 WEIGHTED_OPERATIONS = ("Convolution", "GroupConvolution", "MatMul")
 ARITHMETIC: dict[str, np.ufunc] = {"Add": np.add, "Subtract": np.subtract, "Multiply": np.multiply, "Divide": np.divide}
 
@@ -185,17 +192,13 @@ class OpenVinoNetwork:
             return None
         return InsertionPoint.from_shape(min(names, key=rank.__getitem__), shape[1:], self.preprocessing.size)
 
-    def compile_function(
-        self, results: Sequence[str], adapters: Sequence[Adapter] = (), start: InsertionPoint | None = None
-    ) -> CompiledModel:
+    def compile_function(self, results: Sequence[str], start: InsertionPoint | None = None) -> CompiledModel:
         if start:
             builder = OnnxGraphBuilder("values", [1, *start.shape])
             builder.begin_invocation()
             builder.write_tensor(start.name, builder.input)
         else:
             builder = self._create_image_builder()
-        for adapter in adapters:
-            self.add_adapter(builder, adapter)
         return CompiledModel(self.merge_graphs(builder, [self.read_tensor(builder, name) for name in results]))
 
     def compile_features(

@@ -203,29 +203,23 @@ class TorchNetwork:
                 pending += sources
         return find_insertion_points(steps)
 
-    def compile_function(
-        self, results: Sequence[str], adapters: Sequence[Adapter] = (), start: InsertionPoint | None = None
-    ) -> BatchFunction:
-        placed = {adapter.point.name: adapter for adapter in adapters}
-
+    def compile_function(self, results: Sequence[str], start: InsertionPoint | None = None) -> BatchFunction:
         def run_batches(batch: np.ndarray) -> list[np.ndarray]:
             with torch.inference_mode():
                 slices = iterate_chunks(len(batch), 1, self._batch_size)
-                parts = [self._run_batch(batch[part], results, placed, start) for part in slices]
+                parts = [self._run_batch(batch[part], results, start) for part in slices]
             return [np.concatenate([part[name] for part in parts]) for name in results]
 
         return run_batches
 
     def _run_batch(
-        self, batch: np.ndarray, results: Sequence[str], adapters: Mapping[str, Adapter], start: InsertionPoint | None
+        self, batch: np.ndarray, results: Sequence[str], start: InsertionPoint | None
     ) -> dict[str, np.ndarray]:
         found: dict[str, np.ndarray] = {}
 
         def intercept_output(name: str, values: torch.Tensor) -> torch.Tensor:
             if start and name == start.name:
                 values = torch.tensor(batch, device=self.device, dtype=values.dtype)
-            if name in adapters:
-                values = adapters[name](values)
             if name in results:
                 found[name] = values.cpu().numpy().copy()
             if len(found) == len(results):
@@ -235,7 +229,7 @@ class TorchNetwork:
         # A forward pass cannot begin at `start`, so dummy images run up to it and the hook replaces the activations.
         images = self._create_sample_batch().repeat(len(batch), axis=0) if start else batch
         output_names = list(self.outputs)
-        names = [*results, *adapters, *([start.name] if start else [])]
+        names = [*results, *([start.name] if start else [])]
         with suppress(_EarlyExit):
             outputs = self.run_module(self._preprocess_batch(images), intercept_output, names)
             found.update(zip(output_names, (output.cpu().numpy() for output in outputs), strict=True))

@@ -94,6 +94,11 @@ class FeatureCache:
             self._write_entry(keys[index], features[index].tobytes())
         return features
 
+    def store_features(self, images: Sequence[np.ndarray], settings: str, features: np.ndarray) -> None:
+        """Keep (images, width) float32 `features` in memory, where `get_or_compute` finds them under `settings`."""
+        for image, row in zip(images, features, strict=True):
+            self._store_in_memory(_compute_key(image, settings), row.tobytes())
+
     @contextmanager
     def _handle_disk_errors(self) -> Iterator[None]:
         """Suppress the errors of a full, read-only or corrupt disk cache, so that features are recomputed."""

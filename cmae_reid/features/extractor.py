@@ -89,6 +89,7 @@ class Extractor:
         if not specs and backbone is None:
             raise InputError("No descriptor is given. Name at least one, such as gog.")
         self.backbone, self.cache = backbone, cache
+        self._embedding_cache: FeatureCache | None = None
         self.specs: list[Any] = [_validate_spec(spec) for spec in specs] if states is None else list(specs)
         self.descriptors = [
             _load_descriptor_class(spec["name"])(**_get_options(spec), **({"state": state} if state else {}))
@@ -127,9 +128,20 @@ class Extractor:
         vars(other).update(vars(self), backbone=backbone)
         return other
 
+    def with_embedding_cache(self, cache: FeatureCache | None) -> Extractor:
+        """Return a copy that caches the backbone's features in `cache`, unless it has a cache for all features."""
+        other = self.with_backbone(self.backbone)
+        other._embedding_cache = cache
+        return other
+
+    def get_embedding_cache(self) -> FeatureCache | None:
+        return self.cache or self._embedding_cache
+
     def create_baseline(self) -> Extractor:
         """Return the baseline extractor: the unadapted embedding or, with no backbone, the descriptors."""
-        return Extractor([], backbone=self.backbone.plain(), cache=self.cache) if self.backbone else self
+        if self.backbone is None:
+            return self
+        return Extractor([], backbone=self.backbone.plain(), cache=self.get_embedding_cache())
 
     @property
     def device(self) -> str:
@@ -170,7 +182,7 @@ class Extractor:
         areas: Sequence[float] | None,
         cameras: np.ndarray | None,
     ) -> np.ndarray:
-        if self.cache is None:
+        if (cache := self.get_embedding_cache()) is None:
             return backbone(images, areas, cameras)
         areas = areas or [count_pixels(image) for image in images]
 
@@ -179,7 +191,7 @@ class Extractor:
             return backbone(missing_images, missing_areas, None if cameras is None else cameras[missing])
 
         keys = [backbone.get_cache_key(area, -1 if cameras is None else cameras[row]) for row, area in enumerate(areas)]
-        return self.cache.get_or_compute(images, keys, sum(backbone.blocks), compute_rows)
+        return cache.get_or_compute(images, keys, sum(backbone.blocks), compute_rows)
 
     @cached_property
     def _settings(self) -> list[str]:

@@ -67,7 +67,14 @@ def fit_adapters(extractor: Extractor, images: TrainingImages, bridge: Bridge, r
         small_areas = np.array([count_pixels(bridge.apply_random(image)) for image in sharp_images])
     areas = [*images.gallery_areas.tolist(), *small_areas.tolist()]
     required_by = format_option("refine_steps") if refine_steps else None
-    backbone = adapt(extractor.backbone, sharp_images, areas, bridge.apply_for_area, required_by=required_by)
+    backbone = adapt(
+        extractor.backbone,
+        sharp_images,
+        areas,
+        bridge.apply_for_area,
+        required_by=required_by,
+        cache=extractor.get_embedding_cache(),
+    )
     if refine_steps and not backbone.sets:
         log.warning(
             f"{format_option('refine_steps')} has no effect: no set of adapters reduced the validation error, so none "

@@ -24,6 +24,7 @@ from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.synthetic import draw_pedestrian
 from cmae_reid.datasets.public import load_viper
 from cmae_reid.features.extractor import Extractor
+from cmae_reid.model.domains import fit as domains_fit
 from cmae_reid.model.domains.fit import fit_matchers
 from cmae_reid.model.fit_options import FitOptions
 from cmae_reid.stores.model_files import load_model_file, save_model_file
@@ -188,6 +189,55 @@ def test_adapt_logs_reason_for_no_adapters(toy_network, people, shrink, caplog, 
 def test_size_groups_cover_common_scales_and_skip_outliers():
     groups = group_by_size([8192] * 300 + [2048, 903, 512] * 100 + [1400], 8192)
     assert [np.median(group.areas) for group in groups] == [512, 903, 2048]
+
+
+def test_size_groups_merge_contiguous_range_up_to_limit():
+    narrow, wide = (group_by_size(np.geomspace(low, 3000, 200), 8192) for low in (1000, 400))
+    assert [len(group.areas) for group in narrow] == [200]
+    assert len(wide) == 2
+    assert all(np.quantile(group.areas, 0.1) * tuning.MERGED_SIZE_SPREAD >= group.areas.max() for group in wide)
+
+
+def test_adapt_fits_mild_downscaling_on_fewer_images(toy_network, people, shrink, monkeypatch):
+    monkeypatch.setattr(tuning, "MIN_SET_IMAGES", 16)
+    monkeypatch.setattr(tuning, "SET_IMAGES_PER_AREA_RATIO", 5)
+    shrunk_areas = []
+
+    def record_and_shrink(image, area):
+        shrunk_areas.append(area)
+        return shrink(image, area)
+
+    adapt(toy_network, people.train, [96, 1536], record_and_shrink)
+    assert (shrunk_areas.count(96), shrunk_areas.count(1536)) == (60, 6 + 5 * 4)
+
+
+def test_fit_reuses_embeddings_from_adapter_fit(toy_network, people, monkeypatch):
+    def create_source(name, images):
+        by_key = {f"{name}{index}": image for index, image in enumerate(images)}
+        return Source([Sample(key, reader=lambda path: by_key[path.name]) for key in by_key])
+
+    def count_and_embed(backbone, images, *arguments):
+        embedded_counts.append(len(images))
+        return embed(backbone, images, *arguments)
+
+    def record_features(*arguments):
+        extracted.append(extract(*arguments))
+        return extracted[-1]
+
+    embedded_counts, extracted = [], []
+    embed, extract = Backbone.__call__, domains_fit.extract_training_features
+    monkeypatch.setattr(Backbone, "__call__", count_and_embed)
+    monkeypatch.setattr(domains_fit, "extract_training_features", record_features)
+    monkeypatch.setattr("cmae_reid.backbones.openvino_backend.has_bfloat16", lambda: False)
+    domains = create_source("sharp", people.train), create_source("tiny", people.tiny)
+    (result,) = fit_matchers(*domains, Extractor([], backbone=toy_network), [CMAE()], FitOptions(calibrate=False))
+    assert sum(embedded_counts) == len(people.tiny) + 6  # The probes, and the held-out bridge without adapters.
+
+    extractor, training = result.matcher.extractor, extracted[0].training
+    assert extractor.get_embedding_cache() is None
+    bridge = list(map(result.matcher.bridge.apply_random, people.train))
+    np.testing.assert_allclose(training.gallery, extractor(people.train), atol=1e-5)
+    np.testing.assert_allclose(training.bridges[0], extractor(bridge), atol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -105,11 +105,16 @@ def extract_training_features(
 
 
 def _extract_versions(extractor: Extractor, rule: Bridge, with_copies: bool, images: list[np.ndarray]) -> np.ndarray:
-    """Return (images, versions, width): each image, its bridge and, `with_copies`, the bridge of a nuisance copy."""
-    versions = [images, [rule.apply_random(image) for image in images]]
+    """Return (images, versions, width): each image, its bridge and, `with_copies`, the bridge of a nuisance copy.
+
+    Only the descriptors are computed on a nuisance copy. Its backbone columns repeat those of the bridge.
+    """
+    versions = [extractor(images), extractor([rule.apply_random(image) for image in images])]
     if with_copies:
-        versions.append([rule.apply_random(create_nuisance_copy(image)) for image in images])
-    return np.stack([extractor(version) for version in versions], axis=1)
+        copies = [rule.apply_random(create_nuisance_copy(image)) for image in images]
+        descriptors = extractor.with_backbone(None)
+        versions.append(np.hstack([versions[1][:, : -descriptors.width], descriptors(copies)]))
+    return np.stack(versions, axis=1)
 
 
 def _encode_labels(gallery: Source, probes: Source) -> tuple[EncodedLabels, EncodedLabels]:

@@ -17,6 +17,7 @@ from cmae_reid.estimator.encoders import Encoders
 from cmae_reid.estimator.hubness import mix_cohort
 from cmae_reid.estimator.linalg import LazyRows, Rows
 from cmae_reid.estimator.training_set import TrainingSet
+from cmae_reid.features.cache import FeatureCache
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.model.adaptation import build_bridge, fit_adapters, lower_precision
 from cmae_reid.model.domains.features import TrainingFeatures, extract_training_features, select_training_images
@@ -52,6 +53,7 @@ def fit_matchers(
         gallery_areas, probe_areas = images.gallery_areas, images.probe_areas
         bridge_rule = build_bridge(images, options.scale)
         if options.adapt:
+            extractor = extractor.with_embedding_cache(FeatureCache())  # Step 3 reuses the embeddings of step 2.
             extractor = fit_adapters(extractor, images, bridge_rule, options.refine_steps)
         extractor = lower_precision(extractor, gallery, probes)
 
@@ -60,7 +62,7 @@ def fit_matchers(
     log.info(f"Labelled identities in both gallery and probes: {len(features.training.paired_identities):,}.")
     origin = {"gallery": gallery.describe(), "probes": probes.describe()}
 
-    results = []
+    results, model_extractor = [], extractor and extractor.with_embedding_cache(None)
     for estimator in estimators:
         start_time, training = time.perf_counter(), features.training
         estimator = estimator.with_defaults(options.get_defaults(training))
@@ -88,7 +90,7 @@ def fit_matchers(
             accuracy = estimate_accuracy(training, fit.held_out, *_get_plain_features(features))
 
         probe_codes = _create_recall_probes(training, fit.encoders)
-        matcher = Matcher(fit.encoders, extractor, bridge_rule, true_matches, probe_codes, fit.record, origin)
+        matcher = Matcher(fit.encoders, model_extractor, bridge_rule, true_matches, probe_codes, fit.record, origin)
         results.append(FitResult(matcher, accuracy, time.perf_counter() - start_time))
     return results
 

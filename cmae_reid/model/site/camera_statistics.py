@@ -8,14 +8,16 @@ from cmae_reid import tuning
 from cmae_reid.arrays import compute_group_means, l2_normalise, sample_indices
 from cmae_reid.backbones.backbone import Backbone
 from cmae_reid.backbones.camera_adapter import CameraAdapter
+from cmae_reid.backbones.insertion_points import InsertionPoint
 from cmae_reid.data.feedback import Constraints
-from cmae_reid.data.samples import Sample, map_images
+from cmae_reid.data.samples import CameraFunction, Sample, map_images
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.estimator.person_balance import PersonBalance
 from cmae_reid.model.site.solver import compute_shrinkage
 from cmae_reid.parallel import map_tasks
 
 MAX_CONCURRENT_CAMERAS = 4  # Each holds one feature map of all its sampled images.
+MEASURED_BATCH_SIZE = 4  # A batch holds every feature map of its images.
 
 Moments = np.ndarray
 """(2, channels, 1, 1): each channel's mean and variance."""
@@ -32,7 +34,7 @@ def fit_camera_adapters(backbone: Backbone, samples: Sequence[Sample], tracks: T
     if not points or len(np.unique(cameras)) < 2:
         return backbone
     plain, site_rows = backbone.plain(), _sample_rows(rows, tuning.CAMERA_BIAS_IMAGES)
-    site_embeddings = l2_normalise(map_images(plain, [samples[row] for row in site_rows], "Comparing the cameras"))
+    site_embeddings, image_moments = _measure_images(plain, points, [samples[row] for row in site_rows])
     if not (strength := _compute_strength(site_embeddings, tracks.sample_cameras[site_rows])):
         return backbone
     camera_rows = np.concatenate(
@@ -43,33 +45,21 @@ def fit_camera_adapters(backbone: Backbone, samples: Sequence[Sample], tracks: T
         [samples[row] for row in camera_rows],
         "Counting each camera's people",
     )
-    site_rows = _select_balanced_rows(site_embeddings, site_rows, tracks, by_camera=False)
+    balanced_rows = _select_balanced_rows(site_embeddings, site_rows, tracks, by_camera=False)
     camera_rows = _select_balanced_rows(camera_embeddings, camera_rows, tracks, by_camera=True)
-    if not len(site_rows) or not len(camera_rows):
+    if not len(balanced_rows) or not len(camera_rows):
         return backbone
 
-    network, starts = backbone.network, [None, *points[:-1]]
+    is_balanced = np.isin(site_rows, balanced_rows)
+    site_moments = [_pool_moments(moments[is_balanced]) for moments in image_moments]
+    starts = [None, *points[:-1]]
     segments = list(
         map_tasks(
-            lambda index: network.compile_function([points[index].name], start=starts[index]),
+            lambda index: plain.get_layers([points[index]], starts[index]),
             range(len(points)),
             "Compiling the backbone's layers",
         )
     )
-
-    def load_pixels(indices: np.ndarray) -> np.ndarray:
-        chosen = [samples[index] for index in _sample_rows(indices, tuning.CAMERA_STATISTICS_IMAGES)]
-        return map_images(network.preprocessing.resize_images, chosen)
-
-    def measure_site(indices: np.ndarray) -> list[Moments]:
-        values, moments = load_pixels(indices), []
-        for segment in segments:
-            values = segment(values)[0]
-            moments.append(_compute_moments(values))
-        return moments
-
-    halves = list(map_tasks(measure_site, [site_rows[::2], site_rows[1::2]], "Measuring the site's activations"))
-    site_moments = [(first + second) / 2 for first, second in zip(*halves, strict=True)]
 
     def match_camera(camera: int) -> list[np.ndarray]:
         """Return the (2, channels, 1, 1) scales and offsets at each point. Earlier points are adapted first."""
@@ -77,7 +67,7 @@ def fit_camera_adapters(backbone: Backbone, samples: Sequence[Sample], tracks: T
         if not len(indices):
             return [np.stack([np.ones_like(mean), np.zeros_like(mean)]) for mean, _ in site_moments]
         trust = strength * compute_shrinkage(len(np.unique(tracks.sample_tracks[indices])))
-        values, affines = load_pixels(indices), []
+        values, affines = map_images(plain.network.preprocessing.resize_images, [samples[row] for row in indices]), []
         for segment, target in zip(segments, site_moments, strict=True):
             values = segment(values)[0]
             scales, offsets = _match_moments(target + trust * (_compute_moments(values) - target), target)
@@ -93,6 +83,22 @@ def fit_camera_adapters(backbone: Backbone, samples: Sequence[Sample], tracks: T
     return backbone.with_camera_adapters(
         [CameraAdapter(point, *affines) for point, affines in zip(points, by_point, strict=True)]
     )
+
+
+def _measure_images(
+    backbone: Backbone, points: Sequence[InsertionPoint], samples: Sequence[Sample]
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Return the unit embeddings of `samples`, and their `_compute_raw_moments` at each of `points`, from one pass."""
+    run, network = backbone.get_layers([*points, None]), backbone.network
+
+    def measure_batch(images: list[np.ndarray], _: object) -> np.ndarray:
+        *maps, embeddings = run(network.preprocessing.resize_images(images))
+        return np.hstack([part.reshape(len(images), -1) for part in (embeddings, *map(_compute_raw_moments, maps))])
+
+    edges = np.cumsum([backbone.blocks[0], *(2 * point.channels for point in points[:-1])])
+    rows = map_images(CameraFunction(measure_batch, MEASURED_BATCH_SIZE), samples, "Comparing the cameras")
+    embeddings, *moments = np.hsplit(rows, edges)
+    return l2_normalise(embeddings), [part.reshape(len(samples), 2, -1) for part in moments]
 
 
 def _sample_rows(rows: np.ndarray, max_count: int) -> np.ndarray:
@@ -124,11 +130,19 @@ def _compute_strength(embeddings: np.ndarray, cameras: np.ndarray) -> float:
     return float(np.interp(share - chance_share, tuning.CAMERA_BIAS_SHARES, (0, 1)))
 
 
-def _compute_moments(values: np.ndarray) -> Moments:
+def _compute_raw_moments(values: np.ndarray) -> np.ndarray:
+    """Return (images, 2, channels): the mean and the mean square of each channel of each image."""
     flat = values.reshape(*values.shape[:2], -1)
-    means = flat.mean(axis=(0, 2))
-    mean_squares = np.vecdot(flat, flat).mean(axis=0) / flat.shape[2]
+    return np.stack([flat.mean(axis=2), np.vecdot(flat, flat) / flat.shape[2]], axis=1)
+
+
+def _pool_moments(raw_moments: np.ndarray) -> Moments:
+    means, mean_squares = raw_moments.mean(axis=0)
     return np.stack([means, (mean_squares - means**2).clip(0)])[..., None, None]
+
+
+def _compute_moments(values: np.ndarray) -> Moments:
+    return _pool_moments(_compute_raw_moments(values))
 
 
 def _match_moments(actual: Moments, target: Moments) -> tuple[np.ndarray, np.ndarray]:
