@@ -1,9 +1,11 @@
 """Validation of output paths, atomic writes and file locks."""
 
+import ctypes
 import glob
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -141,6 +143,24 @@ def lock_file(path: Path, timeout: float = -1) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def sync_directory_tree(directory: Path) -> None:
+    """Flush every file below `directory` to disk.
+
+    On a busy disk each fsync waits for a journal commit, so on Linux one syncfs replaces an fsync for each file.
+    """
+    if sys.platform != "linux":
+        for path in filter(Path.is_file, directory.rglob("*")):
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        return
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        if ctypes.CDLL(None, use_errno=True).syncfs(descriptor):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    finally:
+        os.close(descriptor)
 
 
 def write_file(path: StrPath, *chunks: bytes | memoryview) -> None:

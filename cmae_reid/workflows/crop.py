@@ -18,7 +18,7 @@ from cmae_reid.data.tables import read_text_lines
 from cmae_reid.data.times import format_time, parse_time
 from cmae_reid.errors import ImageError, InputError, format_option
 from cmae_reid.progress import track_progress
-from cmae_reid.serialization.atomic_write import StrPath, check_output_path, lock_file, stage_files
+from cmae_reid.serialization.atomic_write import StrPath, check_output_path, lock_file, stage_files, sync_directory_tree
 from cmae_reid.serialization.directory_transaction import recover_transactions
 from cmae_reid.video.box_selection import (
     MAX_TRACK_GAP_SECONDS,
@@ -158,6 +158,7 @@ def crop(
         timeline = _Timeline(video_path, start_time, frame_seconds, compute_frame_spans(tracked, len(frame_seconds)))
         rows += [_format_row(crop, camid, track_names[crop.track], timeline) for crop in sorted(crops)]
         _write_manifest(staging_directory / MANIFEST_NAME, columns, rows)
+        sync_directory_tree(staging_directory)  # A power failure must not leave a manifest that lists empty files.
 
     track_count = len({crop.track for crop in crops})
     if empty_count := len(track_names) - track_count:

@@ -16,7 +16,13 @@ from cmae_reid.data.samples import Sample
 from cmae_reid.data.times import format_time
 from cmae_reid.errors import ImageError, InputError, format_option
 from cmae_reid.parallel import map_batches
-from cmae_reid.serialization.atomic_write import StrPath, create_private_directories, translate_write_errors, write_file
+from cmae_reid.serialization.atomic_write import (
+    StrPath,
+    create_private_directories,
+    replace_atomically,
+    sync_directory_tree,
+    translate_write_errors,
+)
 from cmae_reid.video.box_table import format_crop_name
 from cmae_reid.video.decoding import CorruptVideoError, open_video
 from cmae_reid.video.extra import require_video_extra
@@ -169,7 +175,8 @@ def _extract_videos(
     results = map_batches(partial(_extract_on_worker, detector), jobs, "Videos", scheduler, batch_size=1)
     for video, (tracked, crops) in zip(pending, results, strict=True):
         for name, content in crops.items():
-            write_file(video.files.crop_directory / name, content)
+            with replace_atomically(video.files.crop_directory / name) as partial_path:
+                partial_path.write_bytes(content)
         yield tracked
 
 
@@ -200,6 +207,8 @@ def _save_tracks(store: VideoStore, video: _PendingVideo, tracked: TrackedVideo)
         record.suffix = store.allocate_suffix(record.camid)
         store.save()
     names = [name + record.suffix for name in tracked.names]
+    with translate_write_errors(video.files.tracks_path):
+        sync_directory_tree(video.files.state_directory)  # The crops must be on disk before the file that lists them.
     video.files.write_tracks(replace(tracked, names=names, settings=video.settings))
 
 

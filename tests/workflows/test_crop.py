@@ -12,6 +12,7 @@ from PIL import Image
 
 from cmae_reid import CMAEError
 from cmae_reid.data.sources import read_source
+from cmae_reid.serialization.atomic_write import sync_directory_tree
 from cmae_reid.video.boxes import BoxOptions, read_boxes
 from cmae_reid.video.decoding import open_video
 from cmae_reid.workflows.crop import crop
@@ -52,6 +53,19 @@ def make_static_boxes(track, frames, box=(10, 20, 12, 30)):
 
 def get_frame_numbers(samples):
     return [int(Path(sample.key).stem) for sample in samples]
+
+
+def test_crop_syncs_once_before_commit(video, write_boxes, tmp_path, monkeypatch):
+    def record_and_sync(directory):
+        staged_counts.append(len(list(directory.rglob("*.*"))))
+        assert not (tmp_path / "out" / "manifest.csv").exists()
+        sync_directory_tree(directory)
+
+    staged_counts = []
+    monkeypatch.setattr("cmae_reid.workflows.crop.sync_directory_tree", record_and_sync)
+    monkeypatch.setattr("os.fsync", None)
+    result = crop(video, write_boxes(*make_static_boxes(7, range(1, 41))), tmp_path / "out")
+    assert staged_counts == [result.crops + 1]
 
 
 @pytest.mark.parametrize("as_directory", [False, True])
