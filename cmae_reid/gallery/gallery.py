@@ -542,7 +542,7 @@ class Gallery:
         with self.store.lock_for_reading():
             if len(self) < MIN_ENTRIES or self._get_calibrator().has_saved_calibration:
                 return
-        with self.store.lock_for_writing():
+        with self.store.lock_for_writing(), self.store.limit_caches():
             self._get_calibrator().save_calibration()
 
     def parse_filter(self, camid: object, exclude_camid: object, since: Any, until: Any) -> SearchFilter:

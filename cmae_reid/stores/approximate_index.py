@@ -1,11 +1,13 @@
 """The compressed index behind `Gallery(recall=...)`, and its tuning. Its shortlist is rescored exactly."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import faiss
 import numpy as np
 
+from cmae_reid.arrays import iterate_chunks
 from cmae_reid.stores.quantiser import Quantiser
 from cmae_reid.stores.store import SearchParameters
 from cmae_reid.stores.table import Table
@@ -57,20 +59,24 @@ class ApproximateIndex:
             self._table["compressed"],
         )
         count, shared = len(serials), min(len(serials), len(self._serials))
-        recent = np.append(np.flatnonzero(serials[:shared] != self._serials[:shared]), np.arange(shared, count))
-        if len(recent) + len(self._serials) - shared > MAX_STALE * count:
+        reused = np.flatnonzero(serials[:shared] != self._serials[:shared])
+        if len(reused) + abs(count - len(self._serials)) > MAX_STALE * count:
             self._indexes, self._serials = [], np.empty(0, np.int64)  # Free the old index before building the new one.
-            self._indexes = [
-                self.quantiser.build_index(lists.read_all_rows(), compressed.copy_range(0, count), np.arange(count))
-            ]
+            self._indexes = [self.quantiser.build_index(self._iterate_batches())]
             self._serials = serials.copy()
         else:
             del self._indexes[1:]
-            if len(recent):
+            if len(recent := np.append(reused, np.arange(shared, count))):
                 self._indexes.append(
-                    self.quantiser.build_index(lists.take_rows(recent), compressed.take_rows(recent), recent)
+                    self.quantiser.build_index([(lists.take_rows(recent), compressed.take_rows(recent), recent)])
                 )
         self.is_current = True
+
+    def _iterate_batches(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Yield all rows as `Quantiser.build_index` takes them, so that they are never all copied at once."""
+        lists, compressed = self._table["lists"].read_all_rows(), self._table["compressed"]
+        for part in iterate_chunks(len(lists), compressed.shape[0]):
+            yield lists[part], compressed.copy_range(part.start, part.stop), np.arange(part.start, part.stop)
 
     def _compute_list_shares(self, rows: range | np.ndarray) -> np.ndarray:
         """Return the share of these rows in each list, estimated from a sample."""

@@ -5,6 +5,7 @@ this is an inner product. Each principal axis adds to it in proportion to the sp
 the axes are weighted by that, and the bits go where the weighted spread is.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -174,16 +175,17 @@ class Quantiser:
         index.add(_scatter_columns(self.centres, self.slots[: self.centres.shape[1]], self.group_count))
         return index
 
-    def build_index(self, lists: np.ndarray, compressed: np.ndarray, rows: np.ndarray) -> faiss.Index:
-        """Return a faiss fast-scan index over the output of `encode_codes`, with `rows` as its ids."""
+    def build_index(self, batches: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> faiss.Index:
+        """Return a faiss fast-scan index. Each batch has the two outputs of `encode_codes`, and their rows as ids."""
         width, count = self.group_count * GROUP_WIDTH, len(self.centres)
         plain: Any = faiss.IndexIVFPQ(
             self.coarse_index, width, count, self.group_count, GROUP_BITS, faiss.METRIC_INNER_PRODUCT
         )
         faiss.copy_array_to_vector(self.codebook.ravel(), plain.pq.centroids)
         plain.is_trained = True
-        list_bytes = lists.astype("<u2").view(np.uint8).reshape(-1, 2)[:, : plain.coarse_code_size()]
-        plain.add_sa_codes(np.column_stack([list_bytes, compressed]), rows)
+        for lists, compressed, rows in batches:
+            list_bytes = lists.astype("<u2").view(np.uint8).reshape(-1, 2)[:, : plain.coarse_code_size()]
+            plain.add_sa_codes(np.column_stack([list_bytes, compressed]), rows)
         index: Any = faiss.IndexIVFPQFastScan(plain)
         # Only faiss's reference implementation reads the plain index, which would double the memory.
         index.orig_invlists, index.referenced_objects = None, [self.coarse_index]

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -136,6 +136,9 @@ class SQLiteStore(Store):
             with self._lock:
                 yield
                 self._vectors.build_index()
+
+    def limit_caches(self) -> AbstractContextManager[None]:
+        return self._table.limit_caches()
 
     def _detach_file(self) -> None:
         with self._lock:

@@ -4,7 +4,7 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -99,6 +99,10 @@ class Store(ABC):
     def lock_for_searching(self) -> AbstractContextManager[None]:
         """As `lock_for_reading`, but a remote store may reuse recently cached settings."""
         return self.lock_for_reading()
+
+    def limit_caches(self) -> AbstractContextManager[None]:
+        """Return a context for reads that will not be repeated, which should not fill the store's caches."""
+        return nullcontext()
 
     @property
     @abstractmethod

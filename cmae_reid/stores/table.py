@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from cmae_reid.stores.block_file import CHECKSUMS, BlockFile
 
 BLOCK_BYTES = 1 << 16
 CACHE_BYTES = 4 << 30  # Beyond this size, a column's blocks are read from the file on each access.
+LIMITED_CACHE_BYTES = 32 << 20  # The same inside `Table.limit_caches`.
 MAX_READ_AHEAD = 256  # In blocks. Reading them takes far less time than an exact search of them.
 
 
@@ -24,6 +26,7 @@ class Column:
     def __init__(self, name: str, dtype: str, shape: tuple[int, ...] = ()) -> None:
         self.name, self.dtype, self.shape = name, dtype, shape
         self._rows_per_block = max(1, BLOCK_BYTES // (np.dtype(dtype).itemsize * math.prod(shape)))
+        self.max_cache_bytes = CACHE_BYTES
         self._row_count = 0
         self._file: BlockFile | None = None
         self._checksums: list[int] = []
@@ -45,6 +48,11 @@ class Column:
             or bool(self._dirty_blocks)
             or self._count_blocks(self._row_count) != len(self._checksums)
         )
+
+    @property
+    def is_cacheable(self) -> bool:
+        """Whether all blocks are in memory, or will be after enough reads."""
+        return self._count_blocks(self._row_count) <= max(self._cached_block_count, self.max_cache_bytes // BLOCK_BYTES)
 
     def _count_blocks(self, rows: int) -> int:
         return -(-rows // self._rows_per_block)
@@ -96,7 +104,7 @@ class Column:
     def _prefetch_blocks(self, blocks: int) -> None:
         """Extend the cache by the size of the last read, or by more after many reads."""
         step = max(blocks, min(self._cached_block_count, MAX_READ_AHEAD))
-        self._cache_blocks(min(self._cached_block_count + step, CACHE_BYTES // BLOCK_BYTES))
+        self._cache_blocks(min(self._cached_block_count + step, self.max_cache_bytes // BLOCK_BYTES))
 
     def _group_by_block(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """Group the rows by block, with their indices in `rows`."""
@@ -255,6 +263,18 @@ class Table:
         """Whether it differs from `revision`."""
         columns = self.columns.values()
         return json.dumps(self.settings) != self._saved_settings or any(column.is_dirty for column in columns)
+
+    @contextmanager
+    def limit_caches(self) -> Iterator[None]:
+        """Inside the block, a partial read of a column extends its cache only up to LIMITED_CACHE_BYTES."""
+        columns = list(self.columns.values())
+        try:
+            for column in columns:
+                column.max_cache_bytes = LIMITED_CACHE_BYTES
+            yield
+        finally:
+            for column in columns:
+                column.max_cache_bytes = CACHE_BYTES
 
     def declare_column(self, name: str, dtype: str, *shape: int) -> None:
         """Add a column with this dtype and row shape, unless it exists."""

@@ -221,6 +221,7 @@ class VectorIndex:
 FEW_PROBES = 6  # Up to this many probes, a search is memory-bound.
 PROBE_BATCH_SIZE = 1024
 RUN_VALUES, RESCORE_VALUES = 1 << 21, 1 << 17  # Sizes that stay in the processor's caches.
+UNCACHED_RESCORE_VALUES = 1 << 23  # Each batch of candidates may read every block of the codes from the file.
 
 
 def _iterate_ranges(codes: Column, rows: np.ndarray | None, width: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
@@ -279,7 +280,8 @@ def rescore_candidates(codes: Column, probes: np.ndarray, listed: np.ndarray, k:
     rows = np.sort(listed, axis=1)
     rows[:, 1:][rows[:, 1:] == rows[:, :-1]] = -1
     squares = np.empty(rows.shape, np.float32)
-    for part in iterate_chunks(len(rows), rows.shape[1] * probes.shape[1], RESCORE_VALUES):
+    batch_values = RESCORE_VALUES if codes.is_cacheable else UNCACHED_RESCORE_VALUES
+    for part in iterate_chunks(len(rows), rows.shape[1] * probes.shape[1], batch_values):
         differences = codes.take_rows(np.maximum(rows[part], 0))
         differences -= probes[part, None]
         squares[part] = np.vecdot(differences, differences)

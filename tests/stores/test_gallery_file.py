@@ -53,6 +53,21 @@ def corrupt_file(data, rng):
     return damaged
 
 
+def test_threshold_calibration_does_not_fill_caches(large, tmp_path, monkeypatch):
+    monkeypatch.setattr(column, "LIMITED_CACHE_BYTES", column.BLOCK_BYTES)
+    monkeypatch.setattr("cmae_reid.gallery.thresholds.SEARCH_COUNT", 64)
+    monkeypatch.setattr("cmae_reid.gallery.thresholds.SAMPLE_SIZE", 8)
+    in_memory = Gallery.load(large[0])
+    in_memory.save_threshold_calibration()
+    with Gallery.open(shutil.copy(large[0], tmp_path)) as gallery:
+        gallery.save_threshold_calibration()
+        assert gallery.store.settings["crop_scores"] == in_memory.store.settings["crop_scores"]
+        codes = gallery.store._table["codes"]
+        assert len(codes._cached_rows) < len(codes) / 2
+        gallery.search(large[1][:100])
+        assert len(codes._cached_rows) == len(codes)
+
+
 @pytest.mark.parametrize("cache_blocks", [2, 1000])
 @pytest.mark.slow
 def test_column_equals_array_under_random_changes(tmp_path, monkeypatch, cache_blocks):
