@@ -100,7 +100,7 @@ def _run_in_parallel(job: Callable[[slice], None], count: int, network: Network)
 
 
 def _forward_layers(
-    backbone: Backbone, layers: Sequence[BatchFunction], values: np.ndarray, shape: Sequence[int]
+    network: Network, layers: Sequence[BatchFunction], values: np.ndarray, shape: Sequence[int]
 ) -> np.ndarray:
     """Return the (images, *shape) result of applying each of `layers` in turn to `values`."""
     result = np.empty((len(values), *shape), np.float32)
@@ -111,7 +111,7 @@ def _forward_layers(
             (batch,) = function(batch)
         result[part] = batch.reshape(-1, *shape)
 
-    _run_in_parallel(forward_batch, len(values), backbone.network)
+    _run_in_parallel(forward_batch, len(values), network)
     return result
 
 
@@ -126,15 +126,16 @@ def run_teacher(
             TeacherActivations(point, positions, np.empty((*positions.shape, point.channels), np.float32))
         )
     embeddings = np.empty((len(images), backbone.blocks[0]), np.float32)
-    run = backbone.get_layers([*points, None])
+    network = backbone.network
+    run = network.compile_function([*(point.name for point in points), *network.outputs])
 
     def sample_activations(part: slice) -> None:
-        *maps, outputs = run(backbone.network.preprocessing.resize_images(images[part]))
+        *maps, outputs = run(network.preprocessing.resize_images(images[part]))
         embeddings[part] = outputs.reshape(len(outputs), -1)
         for activations, values in zip(teacher_activations, maps, strict=True):
             activations.values[part] = gather_positions(activations.point, values, activations.positions[part])
 
-    _run_in_parallel(sample_activations, len(images), backbone.network)
+    _run_in_parallel(sample_activations, len(images), network)
     return teacher_activations, embeddings
 
 
@@ -153,18 +154,19 @@ def fit_adapter_stack(
         The adapters, and the (images, width) embeddings of `bridge` with them.
     """
     adapters: list[Adapter] = []
-    values, start = backbone.network.preprocessing.resize_images(bridge), None
+    network = backbone.network
+    values, start = network.preprocessing.resize_images(bridge), None
     last_adapter: list[BatchFunction] = []
     training = slice(held_out_count, len(bridge))
     for teacher in teacher_activations:
-        layers = [*last_adapter, backbone.get_layers([teacher.point], start)]
-        values = _forward_layers(backbone, layers, values, teacher.point.shape)
+        layers = [*last_adapter, network.compile_function([teacher.point.name], start)]
+        values = _forward_layers(network, layers, values, teacher.point.shape)
         adapters.append(
             fit_adapter(teacher.point, values[training], teacher.values[training], teacher.positions[training])
         )
         start, last_adapter = teacher.point, [compile_adapter(adapters[-1])]
-    layers = [*last_adapter, backbone.get_layers([None], start)]
-    return adapters, _forward_layers(backbone, layers, values, backbone.blocks[:1])
+    layers = [*last_adapter, network.compile_function(list(network.outputs), start)]
+    return adapters, _forward_layers(network, layers, values, backbone.blocks[:1])
 
 
 def compute_max_image_count(points: Sequence[InsertionPoint]) -> int:

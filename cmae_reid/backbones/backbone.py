@@ -17,7 +17,6 @@ from cmae_reid.backbones.insertion_points import InsertionPoint
 from cmae_reid.backbones.network import (
     IMAGENET_MEAN,
     IMAGENET_STD,
-    BatchFunction,
     FeatureFunction,
     Network,
     Preprocessing,
@@ -70,7 +69,6 @@ class Backbone:
         self.size = (self.network.preprocessing.size[0], self.network.preprocessing.size[1])
         # Compiling is slow, so copies share the results. Those of a set of adapters last only as long as it does.
         self._compiled: WeakKeyDictionary[object, dict[object, FeatureFunction]] = WeakKeyDictionary()
-        self._layer_functions: dict[object, BatchFunction] = {}
         self._compile_lock = threading.Lock()
 
     @classmethod
@@ -217,18 +215,6 @@ class Backbone:
                     self.stripe_points, self.stripes, adapters, camera_adapters, self.precision
                 )
             return functions[key]
-
-    def get_layers(self, ends: Sequence[InsertionPoint | None], start: InsertionPoint | None = None) -> BatchFunction:
-        """Return the unadapted layers in float32, from `start` to each of `ends`. Copies share the compiled result.
-
-        A `start` of None takes resized images, and an end of None gives the embedding.
-        """
-        (output,) = self.network.outputs
-        results = tuple(end.name if end else output for end in ends)
-        key = results, start and start.name, self.device
-        if key not in self._layer_functions:  # Threads that race here each compile an equivalent function.
-            self._layer_functions[key] = self.network.compile_function(results, start)
-        return self._layer_functions[key]
 
     def get_cache_key(self, area: float, camera: int = -1) -> str:
         """Return a key for every input to the features of an image with `area` and `camera`, except its pixels."""

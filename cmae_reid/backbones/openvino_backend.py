@@ -193,6 +193,19 @@ class OpenVinoNetwork:
         return InsertionPoint.from_shape(min(names, key=rank.__getitem__), shape[1:], self.preprocessing.size)
 
     def compile_function(self, results: Sequence[str], start: InsertionPoint | None = None) -> CompiledModel:
+        """A function with one result is kept, because the steps of a fit share the layers between two points."""
+        if len(results) > 1:
+            return self._compile_layers(results, start)
+        key = results[0], start.name if start else None
+        if key not in self._compiled_layers:  # Threads that race here each compile an equivalent function.
+            self._compiled_layers[key] = self._compile_layers(results, start)
+        return self._compiled_layers[key]
+
+    @cached_property
+    def _compiled_layers(self) -> dict[tuple[str, str | None], CompiledModel]:
+        return {}
+
+    def _compile_layers(self, results: Sequence[str], start: InsertionPoint | None) -> CompiledModel:
         if start:
             builder = OnnxGraphBuilder("values", [1, *start.shape])
             builder.begin_invocation()
@@ -209,6 +222,9 @@ class OpenVinoNetwork:
         camera_adapters: Sequence[CameraAdapter],
         precision: str,
     ) -> FeatureFunction:
+        if not (stripe_points or adapters or camera_adapters) and precision == "f32":
+            embed = self.compile_function(list(self.outputs))
+            return lambda images, _: embed(self.preprocessing.resize_images(images))[0].reshape(len(images), -1)
         builder = self._create_image_builder()
         camera = builder.add_camera_input()
         for adapter in adapters:

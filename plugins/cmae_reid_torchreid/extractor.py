@@ -43,7 +43,8 @@ def _list_classifiers(weights: Mapping[str, torch.Tensor]) -> set[str]:
 def detect_architecture(weights: Mapping[str, torch.Tensor]) -> str | None:
     """Return the name of the torchreid model with exactly these layers, or None. PCBs differ only in classifiers."""
     names = vars(sys.modules[torchreid.models.build_model.__module__])["__model_factory"]
-    for name in sorted(names, key=lambda name: not name.startswith(("osnet", "resnet"))):  # Common ones first.
+    # Building one takes up to 0.1 s, so the common ones come first.
+    for name in sorted(names, key=lambda name: (not name.startswith("osnet"), not name.startswith("resnet"))):
         with torch.device("meta"):
             own = build_model(name).state_dict()
         if _get_layer_shapes(own) == _get_layer_shapes(weights) and (

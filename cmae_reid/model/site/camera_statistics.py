@@ -52,10 +52,10 @@ def fit_camera_adapters(backbone: Backbone, samples: Sequence[Sample], tracks: T
 
     is_balanced = np.isin(site_rows, balanced_rows)
     site_moments = [_pool_moments(moments[is_balanced]) for moments in image_moments]
-    starts = [None, *points[:-1]]
+    network, starts = backbone.network, [None, *points[:-1]]
     segments = list(
         map_tasks(
-            lambda index: plain.get_layers([points[index]], starts[index]),
+            lambda index: network.compile_function([points[index].name], start=starts[index]),
             range(len(points)),
             "Compiling the backbone's layers",
         )
@@ -67,7 +67,7 @@ def fit_camera_adapters(backbone: Backbone, samples: Sequence[Sample], tracks: T
         if not len(indices):
             return [np.stack([np.ones_like(mean), np.zeros_like(mean)]) for mean, _ in site_moments]
         trust = strength * compute_shrinkage(len(np.unique(tracks.sample_tracks[indices])))
-        values, affines = map_images(plain.network.preprocessing.resize_images, [samples[row] for row in indices]), []
+        values, affines = map_images(network.preprocessing.resize_images, [samples[row] for row in indices]), []
         for segment, target in zip(segments, site_moments, strict=True):
             values = segment(values)[0]
             scales, offsets = _match_moments(target + trust * (_compute_moments(values) - target), target)
@@ -89,7 +89,8 @@ def _measure_images(
     backbone: Backbone, points: Sequence[InsertionPoint], samples: Sequence[Sample]
 ) -> tuple[np.ndarray, list[np.ndarray]]:
     """Return the unit embeddings of `samples`, and their `_compute_raw_moments` at each of `points`, from one pass."""
-    run, network = backbone.get_layers([*points, None]), backbone.network
+    network = backbone.network
+    run = network.compile_function([*(point.name for point in points), *network.outputs])
 
     def measure_batch(images: list[np.ndarray], _: object) -> np.ndarray:
         *maps, embeddings = run(network.preprocessing.resize_images(images))
