@@ -85,6 +85,8 @@ def load_backbone(
         if pixels or size:
             raise InputError("A Backbone has its own preprocessing. Omit pixels and input_size.")
         backbone = source.plain().with_stripes(source.stripes)
+    elif pixels == "bgr" and not is_graph_only(source):
+        raise InputError(f"A torch checkpoint or module takes RGB. {format_option('pixels')} cannot be bgr.")
     elif isinstance(source, str | PathLike):
         backbone = _load_named(os.fspath(source), pixels, size)
     elif has_own_config(source):
@@ -182,8 +184,6 @@ def _convert_module(
     size: list[int] | None,
 ) -> Backbone:
     """Return `module` as a backbone on the CPU. `pixels` and `size` override `preprocessing`."""
-    if pixels == "bgr":
-        raise InputError(f"A torch checkpoint or module takes RGB. {format_option('pixels')} cannot be bgr.")
     size = size or list(preprocessing.size)
     if pixels:
         preprocessing = Preprocessing(size, **PIXELS[pixels])

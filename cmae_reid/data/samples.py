@@ -12,7 +12,7 @@ import numpy as np
 
 from cmae_reid.arrays import count_pixels
 from cmae_reid.data.images import InMemoryImage, convert_to_crop, read_image, read_image_area
-from cmae_reid.errors import ImageError
+from cmae_reid.errors import ImageError, InputError
 from cmae_reid.parallel import BATCH_SIZE, map_batches
 
 log = logging.getLogger(__name__)
@@ -207,6 +207,21 @@ def map_images(
             values = np.empty((len(images), *batch.values.shape[1:]), batch.values.dtype)
         values[batch.indices] = batch.values
     return _read_and_apply(function, False, []).values if values is None else values
+
+
+def check_readable(source: Source, min_count: int, description: str) -> None:
+    """Raise an `InputError` unless `min_count` of the images decode. It reads no more of them than it needs."""
+    readable_count, first_failure = 0, ""
+    for sample in source.samples:
+        try:
+            sample.read()
+        except ImageError as error:
+            first_failure = first_failure or f" {error}"
+            continue
+        readable_count += 1
+        if readable_count >= min_count:
+            return
+    raise InputError(f"Too few {description}: {readable_count}. Give at least {min_count}.{first_failure}")
 
 
 def measure_areas(source: Source, skip_unreadable: bool) -> tuple[Source, np.ndarray]:

@@ -90,6 +90,12 @@ class CMAE(Hyperparameters, CoupledEstimator):
             1, 0.0, provided.dim or Paper.dim, provided.folds or 5, provided.random_state, provided.choose_by
         )
 
+    def check_parameters(self) -> None:
+        """Raise an `InputError` for a parameter that is invalid, or that the solver lacks. It needs no data."""
+        self.get_settings()
+        rows = np.eye(2)
+        self._list_candidates(TrainingSet.from_arrays(rows, rows, rows), bands=1)
+
     def _list_candidates(self, training: TrainingSet, bands: int) -> list[Candidate]:
         provided = self._validate_parameters()
         if provided.solver == "paper":

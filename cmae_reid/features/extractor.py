@@ -44,7 +44,7 @@ def _load_descriptor_class(name: object) -> type[Descriptor]:
     return plugins[str(name)].load()
 
 
-def _validate_spec(spec: Spec) -> dict[str, Any]:
+def validate_spec(spec: Spec) -> dict[str, Any]:
     """Return `spec` validated, with every option filled in. A descriptor's options are the arguments of its class."""
     from pydantic import ConfigDict, Field, PositiveFloat, conlist, create_model
 
@@ -90,7 +90,7 @@ class Extractor:
             raise InputError("No descriptor is given. Name at least one, such as gog.")
         self.backbone, self.cache = backbone, cache
         self._embedding_cache: FeatureCache | None = None
-        self.specs: list[Any] = [_validate_spec(spec) for spec in specs] if states is None else list(specs)
+        self.specs: list[Any] = [validate_spec(spec) for spec in specs] if states is None else list(specs)
         self.descriptors = [
             _load_descriptor_class(spec["name"])(**_get_options(spec), **({"state": state} if state else {}))
             for spec, state in zip(self.specs, states or [{}] * len(specs), strict=True)

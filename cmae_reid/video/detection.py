@@ -42,19 +42,26 @@ def load_detector(detector: StrPath | None, device: str = "auto") -> Detector:
     """Return "omz-adas-0002", which is the default, an OpenVINO .xml, or a Hugging Face repository or directory."""
     source = os.fspath(detector or DEFAULT_DETECTOR)
     resolve_device(device)  # Rejects an invalid name before any download.
+    check_detector(source)
     if source == DEFAULT_DETECTOR:
         return _load_graph(download_model(OMZ_URL, OMZ_FILE, OMZ_SHA384))
     if source.lower().endswith(".xml"):
         return _load_graph(resolve_file(source, "detector"))
     if Path(source).is_dir():
         return _load_repository(source, None, device)
-    if _REPOSITORY.fullmatch(location := source.removeprefix(HUB_PREFIX)) and not Path(source).exists():
-        name, _, revision = location.partition("@")
-        return _load_repository(name, revision or None, device)
-    raise InputError(
-        f"{format_option('detector')} is {source!r}. It must be {DEFAULT_DETECTOR}, an OpenVINO .xml, or a Hugging "
-        "Face model, as in hf://facebook/detr-resnet-50."
-    )
+    name, _, revision = source.removeprefix(HUB_PREFIX).partition("@")
+    return _load_repository(name, revision or None, device)
+
+
+def check_detector(detector: StrPath) -> None:
+    """Raise an `InputError` unless `detector` has a form that `load_detector` takes. Nothing is loaded."""
+    source = os.fspath(detector)
+    is_repository = _REPOSITORY.fullmatch(source.removeprefix(HUB_PREFIX)) and not Path(source).exists()
+    if not (source == DEFAULT_DETECTOR or source.lower().endswith(".xml") or Path(source).is_dir() or is_repository):
+        raise InputError(
+            f"{format_option('detector')} is {source!r}. It must be {DEFAULT_DETECTOR}, an OpenVINO .xml, or a Hugging "
+            "Face model, as in hf://facebook/detr-resnet-50."
+        )
 
 
 @dataclass(frozen=True, eq=False)

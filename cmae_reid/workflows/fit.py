@@ -5,18 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from cmae_reid.dask_cluster import open_cluster_pool
 from cmae_reid.data.data_frames import SourceLike, create_data_frame, list_paths, resolve_source
+from cmae_reid.data.degrade import validate_scales
 from cmae_reid.data.feedback import Feedback
-from cmae_reid.data.samples import Source
+from cmae_reid.data.samples import Source, check_readable
 from cmae_reid.data.sources import read_bridge, read_gallery_and_probes
 from cmae_reid.data.times import Time
 from cmae_reid.errors import InputError, format_option
 from cmae_reid.estimator.cmae import CMAE
-from cmae_reid.features.extractor import DEFAULT_DESCRIPTORS, Spec
+from cmae_reid.features.extractor import DEFAULT_DESCRIPTORS, Spec, validate_spec
 from cmae_reid.model.adaptation import check_refinement
+from cmae_reid.model.domains.features import check_gallery_size
 from cmae_reid.model.domains.fit import fit_matchers
+from cmae_reid.model.domains.fusion import check_fused_dim
 from cmae_reid.model.fit_options import FitOptions, FitResult
-from cmae_reid.model.site.fit import fit_site, prepare_site
+from cmae_reid.model.site.fit import MIN_TRACKS, fit_site, prepare_site
 from cmae_reid.model.site.training.options import check_training_options, format_duration
 from cmae_reid.serialization.atomic_write import StrPath
 from cmae_reid.stores.model_files import check_model_path
@@ -118,6 +122,8 @@ def fit(
     if not isinstance(model, CMAE | None):
         raise InputError(f"`model` must be an unfitted CMAE, not {type(model).__name__}.")
     check_refinement(backbone, refine_steps)
+    for spec in descriptors or ():
+        validate_spec(spec)
     backbone_options = BackboneOptions(backbone, pixels, input_size, device)
     options = FitOptions(scale, skip_unreadable=True, scheduler=scheduler, refine_steps=refine_steps)
     options = replace(options, epochs=epochs, train_size=train_size, seed=seed)
@@ -152,7 +158,10 @@ def fit(
             log.info(f"Site: {source.describe()}.")
             if source.features is not None:
                 _refuse_image_options(image_options)
-            prepare_site(source, marked_pairs)  # Raises before the backbone is loaded.
+            prepare_site(source, marked_pairs)  # These checks raise before the backbone is loaded.
+            if source.features is None:
+                check_readable(source, MIN_TRACKS, "readable images")
+                _check_scheduler(options.scheduler)
             site_extractor = make_site_extractor(source, [] if portable else descriptors, backbone_options)
             result = fit_site(source, site_extractor, options, marked_pairs, dim=dim)
         if result.epoch_seconds is not None:
@@ -176,9 +185,11 @@ def fit(
             raise InputError(
                 f"{format_option('bridge')} goes with precomputed features. From images, the bridge is made for you."
             )
-        extractor = make_extractor(
-            DEFAULT_DESCRIPTORS if descriptors is None else descriptors, backbone_options, portable
+        descriptors = DEFAULT_DESCRIPTORS if descriptors is None else descriptors
+        _check_domain_inputs(
+            gallery_source, model, options, backbone is not None and bool(descriptors) and not portable
         )
+        extractor = make_extractor(descriptors, backbone_options, portable)
     else:
         _refuse_image_options(image_options)
         if scale is not None:
@@ -193,6 +204,24 @@ def fit(
     options = replace(options, bridge=bridge_source)
     (result,) = fit_matchers(gallery_source, probe_source, extractor, [model or CMAE()], options)
     return _save_model(result, out)
+
+
+def _check_domain_inputs(gallery: Source, model: CMAE | None, options: FitOptions, is_fused: bool) -> None:
+    """Raise now what `fit_matchers` would raise after the backbone is loaded."""
+    if options.scale is not None:
+        validate_scales(options.scale)
+    if model is not None:
+        model.check_parameters()
+        if is_fused:
+            check_fused_dim(model.get_settings().dim)
+    check_gallery_size(gallery)
+    _check_scheduler(options.scheduler)
+
+
+def _check_scheduler(address: str | None) -> None:
+    if address is not None:
+        with open_cluster_pool(address):
+            pass
 
 
 def _save_model(result: FitResult, out: StrPath | None) -> FitReport:

@@ -9,8 +9,7 @@ import numpy as np
 from cmae_reid import tuning
 from cmae_reid.arrays import l2_normalise, sample_indices
 from cmae_reid.data.bridge import Bridge, create_nuisance_copy
-from cmae_reid.data.samples import Source, map_images, measure_areas
-from cmae_reid.errors import InputError
+from cmae_reid.data.samples import Source, check_readable, map_images, measure_areas
 from cmae_reid.estimator.cross_validation import sample_identities
 from cmae_reid.estimator.pairs import EncodedLabels, find_matching_pairs
 from cmae_reid.estimator.training_set import TrainingSet, encode_domain_labels
@@ -21,6 +20,7 @@ from cmae_reid.model.matcher import extract_probe_features
 
 log = logging.getLogger(__name__)
 
+MIN_GALLERY_IMAGES = 2
 STABILITY_IMAGE_COUNT = 100
 
 
@@ -65,10 +65,14 @@ def select_training_images(
         gallery, probes = gallery.subset(kept.gallery), probes.subset(kept.probe)
         log.info(f"Over the memory limit: sampling {len(gallery):,} gallery images and {len(probes):,} probes.")
     gallery, gallery_areas = measure_areas(gallery, skip_unreadable)
+    check_gallery_size(gallery)
     probes, probe_areas = measure_areas(probes, skip_unreadable)
-    if len(gallery) < 2:
-        raise InputError(f"Too few gallery images: {len(gallery)}. Give at least 2.")
     return TrainingImages(gallery, probes, gallery_areas, probe_areas)
+
+
+def check_gallery_size(gallery: Source) -> None:
+    """Raise an `InputError` unless MIN_GALLERY_IMAGES of the images are readable."""
+    check_readable(gallery, MIN_GALLERY_IMAGES, "gallery images")
 
 
 def extract_training_features(

@@ -116,10 +116,15 @@ def _get_pseudo_label_descriptor_defaults(training: TrainingSet) -> dict[str, An
     return vars(selection.create_descriptor_solver(training)) | {"blend": tuning.BLEND}
 
 
-def _halve_dim(estimator: CoupledEstimator) -> CoupledEstimator:
-    dim = estimator.get_settings().dim
+def check_fused_dim(dim: int | None) -> None:
+    """Raise an `InputError` if `dim` cannot be split between a backbone and the descriptors."""
     if dim == 1:
         raise InputError("dim is 1, but the backbone and the descriptors need one value each. Raise it.")
+
+
+def _halve_dim(estimator: CoupledEstimator) -> CoupledEstimator:
+    dim = estimator.get_settings().dim
+    check_fused_dim(dim)
     return estimator.with_dim(dim // 2) if dim else estimator
 
 
