@@ -26,8 +26,6 @@ from cmae_reid.linking.metrics import find_right_assignments, score_links
 from cmae_reid.linking.transit_times import TransitTimes
 from cmae_reid.model.site.fit import fit_site
 from cmae_reid.model.site.self_training import fit_site_encoders
-from cmae_reid.people.files import PeopleFiles
-from cmae_reid.people.review_file import ReviewFile
 from cmae_reid.workflows.evaluate_people import evaluate_people
 from cmae_reid.workflows.link import link
 
@@ -176,8 +174,8 @@ def video() -> None:
             tracks.compute_means(extract_features("MOT15", samples, backbone).compute_codes()), "average", "cosine"
         )
         plain = max(compute_idf1(tracks, fcluster(tree, height, "distance")) for height in tree[::5, 2])
-        people = link(directory, SCRATCH / backbone, backbone=BACKBONES[backbone]).links.people
-        parts = ReviewFile.read(PeopleFiles(SCRATCH / backbone).review_path).create_tracks()
+        result = link(directory, SCRATCH / backbone, backbone=BACKBONES[backbone])
+        people, parts = result.links.people, result.view.tracks
         video_counts = np.bincount(np.unique(np.column_stack([people, parts.cameras]), axis=0)[:, 0])
         print_row(
             backbone,
