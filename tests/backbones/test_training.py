@@ -9,16 +9,17 @@ import torch
 from sklearn.metrics import average_precision_score
 from torch import nn
 
-from cmae_reid import CMAEError, Matcher, evaluate, fit
+from cmae_reid import CMAEError, Matcher, evaluate, fit, tuning
 from cmae_reid.backbones import Backbone
 from cmae_reid.data.feedback import Constraints
-from cmae_reid.data.samples import Source
+from cmae_reid.data.samples import Sample, Source
 from cmae_reid.data.sources import read_site
 from cmae_reid.data.synthetic import draw_pedestrian
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.model.fit_options import FitOptions
 from cmae_reid.model.site import fit as site_fit
+from cmae_reid.model.site.self_training import fit_site_encoders
 from cmae_reid.model.site.training import loop
 from cmae_reid.model.site.training.batches import Views
 from cmae_reid.model.site.training.loss import TEMPERATURE, compute_proxy_loss
@@ -138,13 +139,14 @@ def test_training_stops_at_nan(backbone, source, site, monkeypatch):
 
 def test_proxy_loss_equals_its_definition():
     views = Views(np.array([0, 0, 1, 2]), np.array([0, 1, 0, 1]), [])
-    codes, proxies = nn.functional.normalize(torch.randn(6, 5, generator=torch.Generator().manual_seed(0))).split(
-        [2, 4]
-    )
+    codes, proxies = nn.functional.normalize(torch.randn(8, 5, generator=torch.Generator().manual_seed(0))).split(4)
+    linked_weights, single_weights = np.exp((codes @ proxies.T).numpy() / TEMPERATURE).reshape(2, 2, 4)
     expected = 0
-    for weights in np.exp((codes @ proxies.T).numpy() / TEMPERATURE):
-        expected -= np.log(weights[:2] / weights.sum()).mean() + 0.5 * np.log(weights[0] / weights[[0, 2]].sum())
-    assert compute_proxy_loss(codes, torch.tensor([0]), proxies, views).item() == pytest.approx(expected / 2, 1e-4)
+    for weights in linked_weights:
+        expected -= np.log(weights[1] / weights[1:].sum()) + 0.5 * np.log(weights[0] / weights[[0, 2]].sum())
+    for weights in single_weights:
+        expected -= np.log(weights[3] / weights.sum()) + 0.5 * np.log(weights[3] / weights[[1, 3]].sum())
+    assert compute_proxy_loss(codes, torch.tensor([0, 3]), proxies, views).item() == pytest.approx(expected / 4, 1e-4)
 
 
 def test_comparison_equals_scikit_learn_and_ignores_disputed_pairs():
@@ -186,12 +188,31 @@ def test_fit_saves_trained_backbone_with_size_adapters(
     site_directory, monkeypatch, tmp_path, caplog, snapshot_directory
 ):
     monkeypatch.setattr(site_fit, "compare_models", lambda *_: Comparison(0.5, 0.9, 0.01, 7))
-    backbone = create_backbone((256, 96))
+    backbone, flattenings = create_backbone((256, 96)), []
+
+    def record_flattening(*arguments):
+        flattenings.append(arguments[-1])
+        return fit_site_encoders(*arguments)
+
+    monkeypatch.setattr(site_fit, "fit_site_encoders", record_flattening)
     with caplog.at_level(logging.INFO, "cmae_reid"):
         fit(site=site_directory / "manifest.csv", backbone=backbone, epochs=1, out=tmp_path / "site.cmae")
     trained = Matcher.load(tmp_path / "site.cmae").extractor.backbone
     assert trained.size == (128, 48) and trained.sets
+    assert flattenings == [tuning.SITE_FLATTENING, site_fit.TRAINED_FLATTENING]
     assert "Epoch 1 of 1" in caplog.text and not list(snapshot_directory.iterdir())
+
+
+def test_flattening_spreads_site_codes_over_more_directions():
+    rng, people = np.random.default_rng(0), np.arange(900) // 3
+    features = rng.normal(size=(300, 32))[people] * np.geomspace(8, 1, 32) + rng.normal(size=(900, 32))
+    tracks = Tracks.from_samples([Sample(str(row), None, "door", str(person)) for row, person in enumerate(people)])
+    largest_shares = []
+    for flattening in (tuning.SITE_FLATTENING, site_fit.TRAINED_FLATTENING):
+        encoders = fit_site_encoders(features.astype(np.float32), [32], tracks, flattening=flattening).encoders
+        variances = np.var((features - features.mean(axis=0)) @ encoders.projection, axis=0)
+        largest_shares.append(variances.max() / variances.sum())
+    assert largest_shares[1] < 0.8 * largest_shares[0]
 
 
 def test_fit_keeps_closed_form_if_training_is_harmful(backbone, source, monkeypatch, caplog):

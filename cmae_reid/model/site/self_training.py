@@ -59,6 +59,7 @@ def fit_site_encoders(
     use_times: bool = True,
     has_embedding: bool = True,
     max_dim: int | None = None,
+    flattening: float = tuning.SITE_FLATTENING,
 ) -> SiteFit:
     """Fit on (samples, width) features.
 
@@ -66,6 +67,7 @@ def fit_site_encoders(
         blocks: The widths of the parts of a row.
         has_embedding: Whether the first block is a trained network's embedding, which a small site's codes include.
         max_dim: The maximum number of learnt values in a code.
+        flattening: That of `solver.fit_whitening`.
     """
     cameras, dim = tracks.sample_cameras, max_dim or tuning.SITE_DIM
     with track_progress("Fitting the site's encoders", tuning.SITE_ITERATIONS + 2) as advance:
@@ -79,7 +81,7 @@ def fit_site_encoders(
         # 2. Whiten within the current identities, and 3. link the tracks. The two steps alternate.
         people, linker = groups[tracks.sample_tracks], TrackLinker(MIN_TRUSTED_PROBABILITY, use_times)
         for _ in range(tuning.SITE_ITERATIONS):
-            whitening = solver.fit_whitening(reduced.rows, reduced.total_scatter, people, dim)
+            whitening = solver.fit_whitening(reduced.rows, reduced.total_scatter, people, dim, flattening)
             codes = l2_normalise(reduced.rows @ whitening)
             if has_embedding and (weight := compute_embedding_weight(people)):
                 codes = np.hstack([codes, weight * reduced.embeddings])
@@ -89,7 +91,7 @@ def fit_site_encoders(
 
         # 4. Fit the encoders that are saved, and 5. penalise hubs.
         balance = replace(balance, people=track_people)
-        encoders = fit_linked_encoders(features, blocks, tracks, balance, has_embedding, dim)
+        encoders = fit_linked_encoders(features, blocks, tracks, balance, has_embedding, dim, flattening)
         advance(1)
     cohort = create_cohort(encoders, features, balance)
     if len(cohort) >= tuning.MIN_HUB_PROBES:
@@ -125,7 +127,13 @@ def find_trusted_people(linker: TrackLinker, means: np.ndarray, tracks: Tracks, 
 
 
 def fit_linked_encoders(
-    features: np.ndarray, blocks: list[int], tracks: Tracks, balance: PersonBalance, has_embedding: bool, dim: int
+    features: np.ndarray,
+    blocks: list[int],
+    tracks: Tracks,
+    balance: PersonBalance,
+    has_embedding: bool,
+    dim: int,
+    flattening: float = tuning.SITE_FLATTENING,
 ) -> SiteEncoders:
     """Return encoders fitted on the people in `balance`. No person dominates any of their arrays."""
     people, cameras = balance.people[tracks.sample_tracks], tracks.sample_cameras
@@ -141,7 +149,7 @@ def fit_linked_encoders(
     rows = np.flatnonzero(balance.select_samples(by_camera=False))
     if len(rows):
         reduced = ReducedFeatures.from_features(features[rows], normaliser, cameras[rows])
-        whitening = solver.fit_whitening(reduced.rows, reduced.total_scatter, people[rows], dim)
+        whitening = solver.fit_whitening(reduced.rows, reduced.total_scatter, people[rows], dim, flattening)
         projection, codes = reduced.basis @ whitening, l2_normalise(reduced.rows @ whitening)
     else:
         projection = solver.create_random_projection(features.shape[1], dim)

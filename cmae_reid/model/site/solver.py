@@ -47,11 +47,17 @@ def compute_basis(rows: np.ndarray, max_directions: int) -> np.ndarray:
     return sketch @ (vectors / np.sqrt(squared_lengths)).astype(np.float32)
 
 
-def fit_whitening(rows: np.ndarray, total_scatter: np.ndarray, groups: np.ndarray, max_dim: int) -> np.ndarray:
+def fit_whitening(
+    rows: np.ndarray,
+    total_scatter: np.ndarray,
+    groups: np.ndarray,
+    max_dim: int,
+    flattening: float = tuning.SITE_FLATTENING,
+) -> np.ndarray:
     """Return the (width, dim) solutions of (St + λI) w = μ (Sw + λI) w, each scaled by √(1 − 1/μ).
 
     St is `total_scatter`, the mean of x'x, and Sw the scatter within the (n,) `groups`.
-    λ falls as `repeat_count` grows. SITE_FLATTENING then damps the directions with the largest ratios.
+    λ falls as `repeat_count` grows. The exponent `flattening` then damps the directions with the largest ratios.
     """
     repeat_count = len(rows) - len(np.unique(groups))
     within_scatter = compute_second_moment(rows - compute_group_means(rows, groups)[groups]) / max(repeat_count, 1)
@@ -61,7 +67,7 @@ def fit_whitening(rows: np.ndarray, total_scatter: np.ndarray, groups: np.ndarra
         *solve_generalised_eigenproblem(total_scatter + noise, within_scatter + noise)
     )
     ratios, columns = ratios[:max_dim], columns[:, :max_dim]
-    return (columns * (ratios + ratios.mean()) ** -tuning.SITE_FLATTENING).astype(np.float32)
+    return (columns * (ratios + ratios.mean()) ** -flattening).astype(np.float32)
 
 
 def fit_camera_maps(codes: np.ndarray, people: np.ndarray, cameras: np.ndarray, camera_count: int) -> np.ndarray:

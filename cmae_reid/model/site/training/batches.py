@@ -17,7 +17,7 @@ from cmae_reid.serialization.atomic_write import translate_write_errors
 BATCH_SIZE, IMAGES_PER_VIEW = 64, 2
 MIN_CAMERA_VIEWS = 8  # The statistics of a batch with fewer would encode identity.
 MAX_SHIFT = 0.06  # Of the height and of the width.
-ERASE_PROBABILITY, ERASED_HEIGHTS, ERASED_WIDTHS, ERASED_VALUE = 0.5, (0.15, 0.5), (0.3, 0.9), 115
+ERASE_PROBABILITY, ERASED_HEIGHTS, ERASED_WIDTHS, ERASED_VALUE = 0.25, (0.15, 0.5), (0.3, 0.9), 115
 
 
 class ImageFile:

@@ -26,8 +26,13 @@ def compute_proxy_loss(codes: torch.Tensor, targets: torch.Tensor, proxies: torc
     is_same_person, is_same_camera = people[targets, None] == people, cameras[targets, None] == cameras
     logits = codes @ proxies.T / TEMPERATURE
 
-    # The first term pulls a code towards its person on every camera. The second needs no link between cameras.
-    inter_camera = -(logits.log_softmax(dim=1) * is_same_person).sum(dim=1) / is_same_person.sum(dim=1)
+    # The first term pulls a code towards its person's other views. Its own counts only if there is no other.
+    is_excluded = is_same_person & is_same_camera & (is_same_person.sum(dim=1, keepdim=True) > 1)
+    is_positive = is_same_person & ~is_excluded
+    log_probabilities = logits.masked_fill(is_excluded, -torch.inf).log_softmax(dim=1)
+    inter_camera = -log_probabilities.where(is_positive, 0).sum(dim=1) / is_positive.sum(dim=1)
+
+    # The second needs no link between cameras.
     intra_camera = functional.cross_entropy(logits.masked_fill(~is_same_camera, -torch.inf), targets)
     return inter_camera.mean() + INTRA_CAMERA_WEIGHT * intra_camera
 

@@ -45,8 +45,7 @@ class TrainableNetwork:
     Attributes:
         digest: A hash of the architecture and the initial weights. It omits unused ones, such as a classifier's,
             which are random in each process.
-        parameters: The trained ones. Those before the first block of stripes are frozen: their maps are the largest,
-            and the backward pass through them is a third of a step's time.
+        parameters: Those that the embedding depends on, all of which are trained.
     """
 
     def __init__(self, backbone: Backbone) -> None:
@@ -62,19 +61,19 @@ class TrainableNetwork:
         for tensor in self.module.parameters():
             if tensor.ndim == 4:
                 tensor.data = tensor.data.contiguous(memory_format=torch.channels_last)
+        self.parameters = self._select_parameters()
         digest = xxhash.xxh3_128(repr(self.module).encode())
-        for values in self._select_parameters([]):
+        for values in self.parameters:
             digest.update(values.numpy(force=True).tobytes())
         self.digest = digest.hexdigest()
-        self.parameters = self._select_parameters(list(self._grids)[:1] if len(self._grids) > 1 else [])
         for layer in self.batch_norms:
             layer.train()
 
-    def _select_parameters(self, frozen_points: list[str]) -> list[torch.Tensor]:
-        """Unfreeze and return the parameters that the embedding depends on after `frozen_points`."""
+    def _select_parameters(self) -> list[torch.Tensor]:
+        """Unfreeze and return the parameters that the embedding depends on."""
         parameters = [tensor.requires_grad_() for tensor in self.module.parameters() if tensor.is_floating_point()]
         inputs = torch.zeros((1, 3, *self._source.size), device=self.device)
-        (embedding,) = self._network.run_module(inputs, lambda _, values: values.detach(), frozen_points)
+        (embedding,) = self._network.run_module(inputs, lambda _, values: values, [])
         if not embedding.requires_grad:
             raise InputError(f"{format_option('epochs')} cannot train this backbone: its embedding has no gradient.")
         gradients = torch.autograd.grad(embedding.sum(), parameters, allow_unused=True)
