@@ -7,7 +7,7 @@ from dataclasses import astuple
 from pathlib import Path
 
 from cmae_reid.data.feedback import Feedback, FeedbackFile, TrackName, get_pair_key, normalise_track_name
-from cmae_reid.data.track_parts import cut_tracks, find_marked_cuts
+from cmae_reid.data.track_parts import cut_marked_tracks
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.errors import InputError, format_option
 from cmae_reid.gallery.maintenance import calibrate_if_needed
@@ -81,9 +81,7 @@ class SiteWriter:
         if not is_whole_source:
             return
         marks = previous.merge_feedback(extra_feedback) if previous else extra_feedback
-        if cut_rows := find_marked_cuts(batch.samples, marks):
-            tracks = Tracks.from_samples(cut_tracks(batch.samples, cut_rows))
-        marks.resolve_pairs(tracks)
+        cut_marked_tracks(batch.samples, marks)  # Raises if the marks cannot hold.
         digests, stored = set(batch.digests), self.state.list_records() if self.settings.is_appended else []
         if missing_count := sum(digests.isdisjoint(record.digests) for record in stored if record.digests):
             raise InputError(
