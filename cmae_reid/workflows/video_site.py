@@ -46,6 +46,11 @@ class VideoOptions:
     def __post_init__(self) -> None:
         if not isinstance(self.stride, int | np.integer) or self.stride < 1:
             raise InputError(f"{format_option('stride')} is {self.stride!r}. It must be a whole number from 1.")
+        to_timestamp(self.start)  # Raises for an invalid time.
+        if self.detector is not None:
+            from cmae_reid.video.detection import check_detector  # It imports OpenVINO.
+
+            check_detector(self.detector)
 
 
 @dataclass(frozen=True)

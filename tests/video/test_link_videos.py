@@ -212,6 +212,20 @@ def test_link_never_replaces_an_input_video(videos, detector, site_model, assert
     assert path.read_bytes() == (videos / "door.mkv").read_bytes()
 
 
+@pytest.mark.parametrize(("option", "message"), [("--start", "never"), ("--detector", "--detector is 'never'")])
+def test_link_refuses_invalid_video_option_before_loading(videos, assert_refused, out, monkeypatch, option, message):
+    monkeypatch.setattr("cmae_reid.backbones.loading._load_named", None)
+    assert_refused(message, "link", videos, option, "never", "--out", out)
+
+
+def test_link_refuses_unreadable_images_before_loading(site_directory, tmp_path, monkeypatch):
+    monkeypatch.setattr("cmae_reid.backbones.loading._load_named", None)
+    (bad_path := tmp_path / "bad.png").write_text("Not an image.")
+    table = {"path": [site_directory / "door/0/0.png", bad_path], "camid": ["door", "hall"]}
+    with pytest.raises(InputError, match=r"Too few readable images: 1\..*bad\.png"):
+        link(table, backbone="network.pth")
+
+
 def test_wrong_options_are_refused_before_tracking(videos, detector, site_directory, assert_refused, out):
     assert_refused("missing.pth", "link", videos, "--backbone", "missing.pth", "--out", out)
     assert_refused("minimum probability", "link", videos, "--min-probability", 2, "--out", out)
