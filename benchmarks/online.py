@@ -19,34 +19,26 @@ import numpy as np
 import psutil
 from common import SCRATCH, SEEDS, main, print_header, print_row
 from linking import draw_rows
-from market_site import START_TIME, hide_people
+from market_site import START_TIME
 from PIL import Image
-from site_features import LabelledFeatures, extract_once, get_market_model, load_market_features
+from site_features import (
+    LabelledFeatures,
+    extract_once,
+    fit_matcher,
+    get_market_model,
+    load_market,
+    load_market_features,
+)
 
 from cmae_reid import Matcher, OnlineLinker, fit, link
 from cmae_reid.data.images import read_image
 from cmae_reid.data.samples import Sample, group_by_track
 from cmae_reid.data.track_parts import split_part_name
-from cmae_reid.data.tracks import Tracks
 from cmae_reid.linking.metrics import score_links
-from cmae_reid.model.site.self_training import fit_site_encoders
 from cmae_reid.workflows.info import info
 
 BATCH_SECONDS, DAY_SECONDS = 600, 86_400
 WIDTH, CAMERA_COUNT, TRACKS_PER_PERSON = 320, 8, 4
-
-
-def fit_matcher(site: LabelledFeatures) -> Matcher:
-    fitted = fit_site_encoders(site.features, site.blocks, Tracks.from_samples(hide_people(site.samples)))
-    return Matcher(fitted.encoders, transit_times=fitted.transit_times)
-
-
-@cache
-def load_market() -> tuple[LabelledFeatures, Matcher]:
-    """Return the labelled test images, and a model that takes their features."""
-    test = load_market_features("test")
-    test = test.select_rows(np.flatnonzero([sample.pid is not None for sample in test.samples]))
-    return test, fit_matcher(load_market_features("train"))
 
 
 def create_table(site: LabelledFeatures, rows: Sequence[int]) -> dict[str, object]:

@@ -114,6 +114,19 @@ def load_market_features(split: str) -> LabelledFeatures:
     return extract_once(f"Market-1501 {split}", samples, lambda: get_market_model().extractor)
 
 
+def fit_matcher(site: LabelledFeatures) -> Matcher:
+    fitted = fit_site_encoders(site.features, site.blocks, Tracks.from_samples(hide_people(site.samples)))
+    return Matcher(fitted.encoders, transit_times=fitted.transit_times)
+
+
+@cache
+def load_market() -> tuple[LabelledFeatures, Matcher]:
+    """Return the labelled test images, and a model that takes their features."""
+    test = load_market_features("test")
+    test = test.select_rows(np.flatnonzero([sample.pid is not None for sample in test.samples]))
+    return test, fit_matcher(load_market_features("train"))
+
+
 def load_cuhk03_features(resolution: str, is_train: bool) -> LabelledFeatures:
     """One person's images on one camera are a track."""
     data = load_cuhk03()

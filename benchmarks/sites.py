@@ -90,8 +90,11 @@ def far_camera() -> None:
 
 
 def shrunk() -> None:
-    for name in ("VIPeR, scale 8", "MLR-VIPeR"):
-        print_results_table(name, 1, ("none", "all"))
+    print_results_table("VIPeR, scale 8", 1, ("none", "all"))
+
+
+def mixed_scales() -> None:
+    print_results_table("MLR-VIPeR", 1, ("none", "all"))
 
 
 def keep_fifth_matched(trial: Trial) -> Trial:
@@ -170,4 +173,4 @@ def newcomers() -> None:
 
 if __name__ == "__main__":
     print_header("Rank-1 with `omz-0277`", "Splits", "Model", "Plain cosine", "No labels", "Tracks", "Labels")
-    main(far_camera, shrunk, newcomers, never_worse)
+    main(far_camera, shrunk, mixed_scales, newcomers, never_worse)

@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import numpy as np
 from common import BACKBONES, COMMAND, SCRATCH, SEEDS, main, measure_seconds, print_header, print_row, run_process
-from market_site import hide_people, load_market_site
-from site_features import get_extractor, get_market_model, load_small_sites
+from market_site import hide_people
+from site_features import get_extractor, load_market, load_small_sites
 
 from cmae_reid import CMAE, Gallery, Matcher
 from cmae_reid.data.degrade import degrade_sample
-from cmae_reid.data.samples import Sample, Source, group_by_track
+from cmae_reid.data.samples import Source, group_by_track
 from cmae_reid.evaluation.open_set import measure_open_set
 from cmae_reid.features.cache import FeatureCache
 from cmae_reid.features.extractor import Extractor
@@ -28,11 +28,14 @@ MAX_SEARCHES = 1500
 
 
 def print_cells(
-    names: Sequence[str], matcher: Matcher, gallery: list[Sample], probes: list[Sample], cells: Sequence[tuple]
+    names: Sequence[str], matcher: Matcher, gallery: Source, probes: Source, cells: Sequence[tuple]
 ) -> None:
     """Each of `cells` is a number of enrolled people and a false-match rate."""
-    domains = gallery, np.asarray(matcher.encode_gallery(gallery)), probes, np.asarray(matcher.encode_probe(probes))
-    for kind, groups in (("crops", [[row] for row in range(len(probes))]), ("tracks", group_by_track(probes))):
+    domains = []
+    for source, encode in ((gallery, matcher.encode_gallery), (probes, matcher.encode_probe)):
+        inputs = source.samples if source.features is None else source.features
+        domains += [source.samples, np.asarray(encode(inputs, camid=[sample.camid for sample in source.samples]))]
+    for kind, groups in (("crops", [[row] for row in range(len(probes))]), ("tracks", group_by_track(probes.samples))):
         for people, rate in cells:
             result = measure_open_set(
                 matcher, *domains, groups[:: len(groups) // MAX_SEARCHES + 1], rate, people, SEEDS[0]
@@ -44,9 +47,10 @@ def print_cells(
 
 def market() -> None:
     """Every test image of an enrolled person is an entry, and a probe searches the other cameras."""
-    samples = [sample for split in ("query", "gallery") for sample in load_market_site()[split] if sample.pid]
+    test, matcher = load_market()
+    source = Source(test.samples, test.features)
     print_header(*HEADER)
-    print_cells([], get_market_model(), samples, samples, [(20, 0.05), (375, 0.05), (375, 0.01)])
+    print_cells([], matcher, source, source, [(20, 0.05), (375, 0.05), (375, 0.01)])
 
 
 def two_domains() -> None:
@@ -60,7 +64,7 @@ def two_domains() -> None:
         people = np.random.default_rng(SEEDS[0]).permutation(sorted({sample.pid for sample in far}))
         trained = set(people[:TRAINING_PEOPLE].tolist())
         train = [[sample for sample in domain if sample.pid in trained] for domain in (near, far)]
-        test = [[sample for sample in domain if sample.pid not in trained] for domain in (near, far)]
+        test = [Source([sample for sample in domain if sample.pid not in trained]) for domain in (near, far)]
         cache = FeatureCache()
         for backbone in BACKBONES:
             fused, adapt = Extractor(backbone=get_extractor(backbone).backbone, cache=cache), True
