@@ -1,7 +1,5 @@
 """The command line: arguments and printing. Each command imports what it needs, so that --help is quick."""
 
-import atexit
-import gc
 import io
 import sys
 from typing import Annotated
@@ -47,7 +45,6 @@ def train(arguments: Annotated[list[str] | None, Argument()] = None) -> None:
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # Skips the collection at shutdown, which takes over a second once torch is imported.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
