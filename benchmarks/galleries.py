@@ -13,7 +13,7 @@ from pathlib import Path
 import faiss
 import numpy as np
 import scale
-from common import COMMAND, SCRATCH, SEEDS, main, measure_cost, measure_seconds, print_header, print_row
+from common import COMMAND, SCRATCH, SEEDS, main, measure_seconds, print_header, print_row
 
 from cmae_reid import CMAE, Gallery, Matcher
 from cmae_reid.arrays import l2_normalise
@@ -223,11 +223,12 @@ def tenfold() -> None:
             sample, probes = np.split(draw_probes(codes[: 2 * CALIBRATING], rng), 2)
             build = measure_cpu_seconds(partial(calibrate_gallery, gallery, sample))
             warm = time_searches(gallery.search, probes, 200, 2)
-            threshold_seconds, threshold_megabytes = measure_cost(gallery.save_threshold_calibration)
+        np.savez(SCRATCH / "first.npz", features=np.ones((1, 300)), keys=["first"])
+        _, first_seconds, first_megabytes = run_command("index", save_model(32), SCRATCH / "first.npz", "--out", path)
     compare_commands(small, large, 32, 1)
     print(f"Adding takes {sum(steps):.0f} s: {steps[0]:.1f} s for the first step, and {steps[-1]:.1f} s for the last.")
     print(f"Index and calibration: {build:.0f} s. A warm search takes {1000 * warm[0]:.1f} ms.")
-    print(f"The threshold, which `index` calibrates once: {threshold_seconds:.0f} s, {threshold_megabytes:.0f} MB.")
+    print(f"The first `index`, which calibrates the threshold: {first_seconds:.0f} s, {first_megabytes:.0f} MB.")
 
 
 if __name__ == "__main__":

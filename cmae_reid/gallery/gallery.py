@@ -539,7 +539,7 @@ class Gallery:
 
     def save_threshold_calibration(self) -> None:
         """Keep a large gallery's calibration in it, so that a new process need not repeat the impostors' searches."""
-        with self.store.lock_for_reading():
+        with self.store.lock_for_reading(), self.store.limit_caches():
             if len(self) < MIN_ENTRIES or self._get_calibrator().has_saved_calibration:
                 return
         with self.store.lock_for_writing(), self.store.limit_caches():

@@ -53,17 +53,13 @@ class ApproximateIndex:
     def refresh_indexes(self) -> None:
         if self.is_current:
             return
-        serials, lists, compressed = (
-            self._table["serials"].read_all_rows(),
-            self._table["lists"],
-            self._table["compressed"],
-        )
+        serials, lists, compressed = (self._table[name] for name in ("serials", "lists", "compressed"))
         count, shared = len(serials), min(len(serials), len(self._serials))
-        reused = np.flatnonzero(serials[:shared] != self._serials[:shared])
+        reused = np.flatnonzero(serials.read_range(0, shared) != self._serials[:shared])
         if len(reused) + abs(count - len(self._serials)) > MAX_STALE * count:
             self._indexes, self._serials = [], np.empty(0, np.int64)  # Free the old index before building the new one.
             self._indexes = [self.quantiser.build_index(self._iterate_batches())]
-            self._serials = serials.copy()
+            self._serials = serials.copy_range(0, count)
         else:
             del self._indexes[1:]
             if len(recent := np.append(reused, np.arange(shared, count))):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from cmae_reid.arrays import iterate_chunks
+from cmae_reid.arrays import CACHE_CHUNK_SIZE, iterate_chunks
 from cmae_reid.stores.entries import (
     Entry,
     SearchFilter,
@@ -27,7 +27,10 @@ def find_tag_rows(column: np.ndarray, requested: np.ndarray) -> np.ndarray:
     # np.isin would sort the whole column. The low bits of a tag rule out most rows in one pass.
     row_filter = np.zeros(BITMAP_SIZE, bool)
     row_filter[requested & (BITMAP_SIZE - 1)] = True
-    rows = np.flatnonzero(row_filter[column & (BITMAP_SIZE - 1)])
+    is_candidate = np.empty(len(column), bool)
+    for part in iterate_chunks(len(column), 1, CACHE_CHUNK_SIZE):
+        is_candidate[part] = row_filter[column[part] & (BITMAP_SIZE - 1)]
+    rows = np.flatnonzero(is_candidate)
     return rows[np.isin(column[rows], requested)]
 
 

@@ -12,7 +12,7 @@ from cmae_reid.stores.block_file import CHECKSUMS, BlockFile
 
 BLOCK_BYTES = 1 << 16
 CACHE_BYTES = 4 << 30  # Beyond this size, a column's blocks are read from the file on each access.
-LIMITED_CACHE_BYTES = 32 << 20  # The same inside `Table.limit_caches`.
+LIMITED_CACHE_BYTES = 16 << 20  # The same inside `Table.limit_caches`.
 MAX_READ_AHEAD = 256  # In blocks. Reading them takes far less time than an exact search of them.
 
 

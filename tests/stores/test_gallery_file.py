@@ -56,14 +56,13 @@ def corrupt_file(data, rng):
 def test_threshold_calibration_does_not_fill_caches(large, tmp_path, monkeypatch):
     monkeypatch.setattr(column, "LIMITED_CACHE_BYTES", column.BLOCK_BYTES)
     monkeypatch.setattr("cmae_reid.gallery.thresholds.SEARCH_COUNT", 64)
-    monkeypatch.setattr("cmae_reid.gallery.thresholds.SAMPLE_SIZE", 8)
     in_memory = Gallery.load(large[0])
     in_memory.save_threshold_calibration()
     with Gallery.open(shutil.copy(large[0], tmp_path)) as gallery:
         gallery.save_threshold_calibration()
         assert gallery.store.settings["crop_scores"] == in_memory.store.settings["crop_scores"]
         codes = gallery.store._table["codes"]
-        assert len(codes._cached_rows) < len(codes) / 2
+        assert codes._cached_block_count == gallery.store._table["text"]._cached_block_count == 1
         gallery.search(large[1][:100])
         assert len(codes._cached_rows) == len(codes)
 
