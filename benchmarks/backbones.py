@@ -4,6 +4,9 @@
 """
 
 import io
+import os
+import shutil
+import subprocess
 import time
 from contextlib import redirect_stdout
 from functools import partial
@@ -18,11 +21,12 @@ from PIL import Image
 
 from cmae_reid import Matcher
 from cmae_reid.backbones import load_backbone
-from cmae_reid.data.images import read_image
+from cmae_reid.data.images import find_images, read_image
 from cmae_reid.data.samples import Source
 from cmae_reid.datasets.public import list_viper_files
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.model.site.fit import fit_site
+from cmae_reid.workflows.evaluate_people import evaluate_people
 from cmae_reid.workflows.fit import fit
 from cmae_reid_torchreid import CMAEStage, load_weights
 from cmae_reid_torchreid.checkpoints import build_model, read_checkpoint
@@ -89,14 +93,41 @@ def boxes() -> None:
     print_row("", own, *(f"{value:.0f} ({value / own:.1f}×)" for value in (whole, min(whole, *batched))))
 
 
+def measure_processor_seconds(*command: object) -> float:
+    """Return the processor time of `command`, run on one thread with a cache in SCRATCH."""
+    threads = dict.fromkeys(("PYTHON_CPU_COUNT", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+    environment, start = os.environ | threads | {"CMAE_REID_CACHE": str(SCRATCH / "cache")}, os.times()
+    subprocess.run(list(map(str, command)), env=environment, stdout=subprocess.DEVNULL, check=True)
+    end = os.times()
+    return end.children_user + end.children_system - start.children_user - start.children_system
+
+
+def link_time() -> None:
+    """`link --backbone` on CAVIAR's first 41 people: 710 crops of mixed sizes, in tracks of five."""
+    truth = {}
+    for path in find_images(ROOT / "caviar" / "CAVIARa")[:710]:
+        pid, image_index = path.stem[:4], int(path.stem[4:]) - 1
+        camid, track = image_index // 10, f"{pid}{image_index // 5}"
+        (directory := SCRATCH / "site" / str(camid) / track).mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, directory)
+        truth[camid, track] = f"{camid},{track},{pid}\n"
+    (SCRATCH / "truth.csv").write_text("camid,track,pid\n" + "".join(truth.values()))
+    command = *COMMAND, "link", SCRATCH / "site", "--layout", "{camera}/{track}", "--backbone", OSNET
+    print_header("`link --backbone`, 710 crops", "Processor seconds", "Precision", "Recall")
+    for name in ("First run", "With the graph cached"):
+        seconds = measure_processor_seconds(*command, "--out", SCRATCH / name)
+        scores = evaluate_people(SCRATCH / name, SCRATCH / "truth.csv")
+        print_row(name, seconds, 100 * scores.precision, 100 * scores.recall)
+
+
 def fit_time() -> None:
     """`fit --backbone` on 600 crops, against a process that only embeds them in OpenVINO."""
     gallery, probes = write_domains(300)
     backbone = OSNET.with_name("person-reidentification-retail-0277.xml")
-    embedding = measure_seconds(partial(run_process, COMMAND[0], "-c", EMBEDDING_SCRIPT, backbone, gallery, probes), 1)
+    embedding = measure_processor_seconds(COMMAND[0], "-c", EMBEDDING_SCRIPT, backbone, gallery, probes)
     command = "fit", "--gallery", gallery, "--probes", probes, "--backbone", backbone, "--out", SCRATCH / "omz.cmae"
-    fitting = measure_seconds(partial(run_process, *COMMAND, *command), 1)
-    print_header("Seconds", "Embedding", "`fit`", "Ratio")
+    fitting = measure_processor_seconds(*COMMAND, *command)
+    print_header("Processor seconds", "Embedding", "`fit`", "Ratio")
     print_row("`omz-0277`", embedding, fitting, f"{fitting / embedding:.1f}×")
 
 
@@ -133,4 +164,4 @@ def gpu() -> None:
 
 
 if __name__ == "__main__":
-    main(hub, boxes, fit_time, gpu)
+    main(hub, boxes, link_time, fit_time, gpu)
