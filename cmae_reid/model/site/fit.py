@@ -12,7 +12,7 @@ from cmae_reid import tuning
 from cmae_reid.arrays import compute_sharp_area, find_small_images, sample_indices
 from cmae_reid.data.feedback import Constraints, Feedback
 from cmae_reid.data.samples import CameraFunction, Source, group_by_track, map_images, measure_areas
-from cmae_reid.data.track_parts import cut_tracks, find_marked_cuts
+from cmae_reid.data.track_parts import cut_marked_tracks
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.errors import InputError, format_option
 from cmae_reid.features.extractor import Extractor
@@ -127,9 +127,8 @@ def prepare_site(site: Source, feedback: Feedback) -> Source:
 
     It reads no image, so a caller can use it to refuse invalid tracks or feedback before it loads a network.
     """
-    site = replace(site, samples=cut_tracks(site.samples, find_marked_cuts(site.samples, feedback))).sort_samples()
+    site = replace(site, samples=cut_marked_tracks(site.samples, feedback)).sort_samples()
     tracks = Tracks.from_samples(site.samples)
-    feedback.resolve_pairs(tracks)
     TrackLinker().check_tracks(tracks)
     _check_track_count(tracks)
     return site
