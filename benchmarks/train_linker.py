@@ -1,7 +1,8 @@
 """Train the linker's classifiers, and write cmae_reid/linking/weights: python benchmarks/train_linker.py
 
 It needs CMAE_REID_MARKET. The sites are drawn from the training people of Market-1501 and CUHK03, from CAVIAR, and from
-drawn and Gaussian people. A site model's fit needs a linker, so the first round trains on plain features alone.
+drawn and Gaussian people. A site model's fit needs a linker, so the first round trains on plain features alone. The
+count's classifier also learns from sites under a backbone that was trained with `--epochs` on other people.
 """
 
 import json
@@ -14,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from common import BACKBONES
-from market_site import load_market_site
+from market_site import hide_people, load_market_site
 from simulated_sites import (
     DAY_SECONDS,
     Pool,
@@ -29,27 +30,31 @@ from simulated_sites import (
 from site_features import (
     LabelledFeatures,
     extract_features,
+    get_extractor,
     load_cuhk03_features,
     load_market_features,
     load_small_sites,
 )
 
-from cmae_reid import linking
+from cmae_reid import Matcher, linking
 from cmae_reid.arrays import l2_normalise
 from cmae_reid.data.feedback import Constraints
-from cmae_reid.data.samples import Sample, group_by_track
+from cmae_reid.data.samples import Sample, Source, group_by_track
 from cmae_reid.data.synthetic import draw_pedestrian
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.features.extractor import Extractor
 from cmae_reid.linking.assignments import assign_tracks
-from cmae_reid.linking.classifier import Features, load_classifier, stack_features
+from cmae_reid.linking.classifier import Classifier, Features, load_classifier, stack_features
 from cmae_reid.linking.dendrogram import Dendrogram
 from cmae_reid.linking.frequent_people import describe_clusters, list_dense_clusters
-from cmae_reid.linking.merging import classify_delayed_merges, merge_by_appearance, merge_with_delays
+from cmae_reid.linking.merging import Merges, classify_delayed_merges, merge_by_appearance, merge_with_delays
 from cmae_reid.linking.metrics import find_right_assignments
 from cmae_reid.linking.track_codes import TrackCodes
 from cmae_reid.linking.transit_times import TransitTimes, fit_transit_times
+from cmae_reid.model.fit_options import FitOptions
+from cmae_reid.model.site.fit import fit_site
 from cmae_reid.model.site.self_training import fit_site_encoders
+from cmae_reid.paths import get_cache_directory
 
 WEIGHTS_DIRECTORY = Path(linking.__file__).parent / "weights"
 # The kind of site that each seed gives.
@@ -57,6 +62,7 @@ SITE_KINDS = ["ordinary"] * 3000 + ["tiny"] * 1000 + ["video"] * 800 + ["dominat
 FIRST_ROUND_SITES, SELF_FITTED_SHARE, GAUSSIAN_SHARE = 400, 0.2, 0.15
 PERSON_RANGES = (1, 15), (8, 80), (8, 80), (40, 300), (200, 900)
 TINY_PERSON_RANGE = 1, 5
+TRAINED_SITE_COUNT, TRAINED_EPOCHS = 400, 6
 MAX_SITE_ROWS = 200  # Of each site, so that large sites do not decide everything.
 MAX_OUTLIERS = 2  # The most tracks of other people in a dense cluster that counts as one person.
 HIDDEN_SIZES, STEP_COUNT, BATCH_SIZE = (48, 24), 6000, 1024
@@ -139,6 +145,23 @@ def draw_encoded_site(training_sets: Sequence[TrainingSet], seed: int) -> Encode
     return _encode_site(site, codes, table)
 
 
+def create_trained_pool() -> Pool:
+    """Return the codes of Market-1501's odd training people, under a model that was trained on the even ones."""
+    even, odd = ([s for s in load_market_site()["train"] if int(s.pid[1:]) % 2 == parity] for parity in (0, 1))
+    path, extractor = get_cache_directory() / "benchmarks" / "Market-1501 even.cmae", get_extractor("OSNet, MSMT17")
+    if not path.exists():
+        fit_site(Source(hide_people(even)), extractor, FitOptions(epochs=TRAINED_EPOCHS)).matcher.save(path)
+    matcher = Matcher.load(path)
+    assert matcher.extractor.backbone.size != extractor.backbone.size, "The fit kept the original backbone."
+    return Pool(np.asarray(matcher.encode_images(odd)), Tracks.from_samples(odd), matcher.transit_times)
+
+
+def draw_trained_site(pool: Pool, seed: int) -> EncodedSite:
+    rng = np.random.default_rng(seed)
+    site = draw_site(pool, int(draw_log_uniform(rng, *PERSON_RANGES[rng.integers(len(PERSON_RANGES))])), rng)
+    return delay_some_tracks(_encode_site(site, site.rows.astype(np.float32), site.transit_times), seed)
+
+
 def _encode_site(site: Site, codes: np.ndarray, table: TransitTimes | None) -> EncodedSite:
     means, crop_counts = site.tracks.compute_means(l2_normalise(codes)), np.bincount(site.tracks.sample_tracks)
     return EncodedSite(TrackCodes.from_means(means, crop_counts), site.tracks, site.people, table)
@@ -167,28 +190,44 @@ def label_merges(tree: Dendrogram, people: np.ndarray) -> np.ndarray:
     return np.array(labels, float)
 
 
-def train_classifier(name: str, examples: Sequence[Examples], is_poisson: bool = False) -> None:
-    """Minimise the cross-entropy, or the Poisson loss, and write the weights."""
-    rng, names, parts = np.random.default_rng(0), list(examples[0][0]), []
+def stack_examples(examples: Sequence[Examples], names: list[str]) -> np.ndarray:
+    """Return some rows of each site, with the features in `names`, the target and the weight as columns."""
+    rng, parts = np.random.default_rng(0), []
     for features, targets, weights in examples:
         rows = rng.permutation(len(targets))[:MAX_SITE_ROWS]
         weights = weights / max(len(rows), 4) ** 0.5
         parts.append(np.column_stack([stack_features(features, names), targets, weights])[rows])
-    table = np.concatenate(parts, dtype=np.float32)
+    return np.concatenate(parts, dtype=np.float32)
+
+
+def train_classifier(name: str, examples: Sequence[Examples], initial: Classifier | None = None) -> None:
+    """Minimise the cross-entropy, or the count's Poisson loss, and write the weights.
+
+    An `initial` classifier is fine-tuned, at a lower rate and with no regularisation.
+    """
+    names = list(examples[0][0])
+    table = stack_examples(examples, names)
     bounds = np.quantile(table[:, :-2], [0.0005, 0.9995], axis=0).round(4) + np.array([[0], [1e-3]])
+    bounds = initial.bounds.astype(float) if initial else bounds
     inputs = (table[:, :-2].clip(*bounds) - bounds[0]) / (bounds[1] - bounds[0])
     mean, deviation = inputs.mean(axis=0), inputs.std(axis=0) + 0.02
     inputs, (targets, weights) = torch.tensor((inputs - mean) / deviation).float(), torch.tensor(table[:, -2:].T)
 
     torch.manual_seed(0)
     layers = [torch.nn.Linear(*sizes) for sizes in zip((len(names), *HIDDEN_SIZES), (*HIDDEN_SIZES, 1), strict=True)]
+    if initial:
+        first, *others = initial.layers
+        first = np.vstack([first[:-1] * deviation[:, None], first[-1] + mean @ first[:-1]])
+        for layer, matrix in zip(layers, (first, *others), strict=True):
+            layer.load_state_dict({"weight": torch.tensor(matrix[:-1].T), "bias": torch.tensor(matrix[-1])})
+    peak_rate, weight_decay, noise = (0.001, 0, 0) if initial else (0.01, 0.2, 0.05)
     network = torch.nn.Sequential(*[module for layer in layers for module in (layer, torch.nn.ReLU())][:-1])
-    optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.2)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.01, total_steps=STEP_COUNT)
+    optimiser = torch.optim.AdamW(network.parameters(), weight_decay=weight_decay)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, peak_rate, total_steps=STEP_COUNT)
     for _ in range(STEP_COUNT):
         rows = torch.randint(len(inputs), (BATCH_SIZE,))
-        logits = network(inputs[rows] + 0.05 * torch.randn(BATCH_SIZE, len(names)))[:, 0]
-        losses = (logits.exp() if is_poisson else torch.nn.functional.softplus(logits)) - targets[rows] * logits
+        logits = network(inputs[rows] + noise * torch.randn(BATCH_SIZE, len(names)))[:, 0]
+        losses = (logits.exp() if name == "count" else torch.nn.functional.softplus(logits)) - targets[rows] * logits
         optimiser.zero_grad()
         (losses @ weights[rows] / weights[rows].sum()).backward()
         optimiser.step()
@@ -207,8 +246,20 @@ def train_classifier(name: str, examples: Sequence[Examples], is_poisson: bool =
     print(f"{name}: {len(table):,} examples from {len(examples):,} sites", flush=True)
 
 
-def train_linker(sites: Sequence[EncodedSite]) -> None:
-    """Train each classifier on what those before it give."""
+def merge_again(site: EncodedSite, first_pass: Merges) -> Merges:
+    probabilities = load_classifier("appearance").predict_probabilities(first_pass.features)
+    return merge_with_delays(
+        site.codes, site.tracks, Constraints(), first_pass, probabilities, site.transit_times, True
+    )
+
+
+def create_count_examples(site: EncodedSite, second_pass: Merges) -> Examples:
+    cut = assign_tracks(second_pass, classify_delayed_merges(second_pass), 0.5)
+    return cut.features, cut.sizes / np.bincount(site.people)[site.people], 1 / cut.sizes
+
+
+def train_linker(sites: Sequence[EncodedSite]) -> list[Examples]:
+    """Train each classifier on what those before it give, and return the count's examples."""
     rng, examples = np.random.default_rng(0), defaultdict(list)
     for site in sites:
         if clusters := list_dense_clusters(site.codes.codes):
@@ -221,25 +272,35 @@ def train_linker(sites: Sequence[EncodedSite]) -> None:
     for name in ("appearance", "merge"):
         for index, site in enumerate(sites):
             if name == "merge":
-                probabilities = load_classifier("appearance").predict_probabilities(passes[index].features)
-                arguments = passes[index], probabilities, site.transit_times, True
-                passes[index] = merge_with_delays(site.codes, site.tracks, Constraints(), *arguments)
+                passes[index] = merge_again(site, passes[index])
             labels = label_merges(passes[index].tree, site.people)
             examples[name].append((passes[index].features, labels, np.ones(len(labels))))
         train_classifier(name, examples[name])
 
     for site, merges in zip(sites, passes, strict=True):
-        probabilities = classify_delayed_merges(merges)
-        cut = assign_tracks(merges, probabilities, 0.5)
-        true_sizes = np.bincount(site.people)[site.people]
-        examples["count"].append((cut.features, cut.sizes / true_sizes, 1 / cut.sizes))
-        if rng.random() < 0.4:
-            cut = assign_tracks(merges, probabilities, rng.uniform(0.05, 0.99))
+        examples["count"].append(create_count_examples(site, merges))
+        min_probability = rng.uniform(0.05, 0.99) if rng.random() < 0.4 else 0.5
+        cut = assign_tracks(merges, classify_delayed_merges(merges), min_probability)
         examples["assignment"].append(
             (cut.features, find_right_assignments(cut.people, site.people), np.ones(len(cut.people)))
         )
     train_classifier("assignment", examples["assignment"])
-    train_classifier("count", examples["count"], is_poisson=True)
+    train_classifier("count", examples["count"])
+    return examples["count"]
+
+
+def fine_tune_count(examples: list[Examples]) -> None:
+    """Extend the count's classifier to sites under a trained backbone, whose fit needs the other classifiers.
+
+    The targets of `examples` become its present outputs, so that it changes little on those sites.
+    """
+    pool, classifier = create_trained_pool(), load_classifier("count")
+    examples = [(features, np.exp(classifier.compute_logits(features)), weights) for features, _, weights in examples]
+    for seed in range(len(SITE_KINDS), len(SITE_KINDS) + TRAINED_SITE_COUNT):
+        site = draw_trained_site(pool, seed)
+        first_pass = merge_by_appearance(site.codes, site.tracks, Constraints())
+        examples.append(create_count_examples(site, merge_again(site, first_pass)))
+    train_classifier("count", examples, classifier)
 
 
 if __name__ == "__main__":
@@ -247,4 +308,6 @@ if __name__ == "__main__":
     feature_sets = load_feature_sets()
     for site_count, uses_fits in ((FIRST_ROUND_SITES, False), (len(SITE_KINDS), True)):
         sets = [TrainingSet(data, create_pools(data, uses_fits), weight) for data, weight in feature_sets]
-        train_linker([delay_some_tracks(draw_encoded_site(sets, seed), seed) for seed in range(site_count)])
+        sites = [delay_some_tracks(draw_encoded_site(sets, seed), seed) for seed in range(site_count)]
+        count_examples = train_linker(sites)
+    fine_tune_count(count_examples)
