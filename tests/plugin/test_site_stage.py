@@ -92,7 +92,7 @@ def test_stage_trains_checkpoint_on_directory_without_labels(site_directory, osn
     backbone = Matcher.load(directory / "model.cmae").extractor.backbone
     weights, original = (read_checkpoint(path)[1] for path in (directory / "backbone.pth", osnet))
     assert not weights["fc.0.weight"].allclose(original["fc.0.weight"], atol=1e-3)
-    assert weights["conv1.conv.weight"].equal(original["conv1.conv.weight"])
+    assert not weights["conv1.conv.weight"].allclose(original["conv1.conv.weight"], atol=1e-3)
     path, images = str(directory / "backbone.pth"), [draw_pedestrian(person, 0) for person in range(2)]
     stock = torchreid.utils.FeatureExtractor("osnet_x0_25", path, backbone.size, device="cpu", verbose=False)
     np.testing.assert_allclose(stock(images), backbone.plain()(images), atol=5e-3)
