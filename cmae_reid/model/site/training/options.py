@@ -19,7 +19,7 @@ MIN_TRAIN_SIDE = 16
 SIZE_STEPS = 8  # The default size is a multiple of the backbone's divided by this.
 MIN_SIZE_STEPS = 3
 TIMED_IMAGE_COUNT = 8
-TRAINING_COST = 6  # The time of a training step relative to inference, for one image of the same size.
+TRAINING_COST = 9  # The time of a training step relative to inference, for one image of the same size.
 
 
 def check_training_options(options: FitOptions, backbone: object) -> None:
