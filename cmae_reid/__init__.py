@@ -1,9 +1,9 @@
 """Coupled marginalized auto-encoders: match images across a domain gap."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cmae_reid.errors import CMAEError, InputError
+from cmae_reid.lazy_exports import create_lazy_exports
 
 if TYPE_CHECKING:
     from cmae_reid.estimator.cmae import CMAE
@@ -45,13 +45,4 @@ _MODULES = {
     "link": "workflows.link",
     "search": "workflows.search",
 }
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__, __dir__ = create_lazy_exports(__name__, _MODULES)

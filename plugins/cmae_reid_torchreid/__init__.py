@@ -4,8 +4,9 @@ Only `import torchreid` followed by attribute access is used, which works on bot
 """
 
 import warnings
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from cmae_reid.lazy_exports import create_lazy_exports
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "Cython evaluation")  # The stage does not use torchreid's ranking.
@@ -38,13 +39,4 @@ _MODULES = {
     "register_folder": "datasets",
     "register_low_resolution": "datasets",
 }
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__, __dir__ = create_lazy_exports(__name__, _MODULES)
