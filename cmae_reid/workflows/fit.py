@@ -9,7 +9,7 @@ from cmae_reid.dask_cluster import open_cluster_pool
 from cmae_reid.data.data_frames import SourceLike, create_data_frame, list_paths, resolve_source
 from cmae_reid.data.degrade import validate_scales
 from cmae_reid.data.feedback import Feedback
-from cmae_reid.data.samples import Source, check_readable
+from cmae_reid.data.samples import Source
 from cmae_reid.data.sources import read_bridge, read_gallery_and_probes
 from cmae_reid.data.times import Time
 from cmae_reid.errors import InputError, format_option
@@ -20,7 +20,7 @@ from cmae_reid.model.domains.features import check_gallery_size
 from cmae_reid.model.domains.fit import fit_matchers
 from cmae_reid.model.domains.fusion import check_fused_dim
 from cmae_reid.model.fit_options import FitOptions, FitResult
-from cmae_reid.model.site.fit import MIN_TRACKS, fit_site, prepare_site
+from cmae_reid.model.site.fit import check_site, fit_site
 from cmae_reid.model.site.training.options import check_training_options, format_duration
 from cmae_reid.serialization.atomic_write import StrPath
 from cmae_reid.stores.model_files import check_model_path
@@ -158,9 +158,8 @@ def fit(
             log.info(f"Site: {source.describe()}.")
             if source.features is not None:
                 _refuse_image_options(image_options)
-            prepare_site(source, marked_pairs)  # These checks raise before the backbone is loaded.
+            check_site(source, marked_pairs)  # These checks raise before the backbone is loaded.
             if source.features is None:
-                check_readable(source, MIN_TRACKS, "readable images")
                 _check_scheduler(options.scheduler)
             site_extractor = make_site_extractor(source, [] if portable else descriptors, backbone_options)
             result = fit_site(source, site_extractor, options, marked_pairs, dim=dim)

@@ -4,14 +4,13 @@ import logging
 from dataclasses import dataclass, replace
 
 from cmae_reid.data.feedback import Feedback
-from cmae_reid.data.samples import check_readable
 from cmae_reid.data.track_parts import get_whole_name
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.errors import InputError, format_option
 from cmae_reid.features.cache import FeatureCache
 from cmae_reid.model.fit_options import FitOptions
 from cmae_reid.model.matcher import Matcher
-from cmae_reid.model.site.fit import MIN_TRACKS, fit_site, prepare_site
+from cmae_reid.model.site.fit import check_site, fit_site
 from cmae_reid.model.site.training.options import check_training_options
 from cmae_reid.people.batches import Batch
 from cmae_reid.people.files import MODEL_NAME
@@ -41,9 +40,7 @@ class MatcherProvider:
             return self.matcher
         names = set(map(get_whole_name, Tracks.from_samples(batch.samples).names))
         pairs = [pair for pair in marks.pairs if {get_whole_name(pair.first), get_whole_name(pair.second)} <= names]
-        prepare_site(batch.source, Feedback(pairs))  # These checks raise before the backbone is loaded.
-        if batch.source.features is None:
-            check_readable(batch.source, MIN_TRACKS, "readable images")
+        check_site(batch.source, Feedback(pairs))  # Raises before the backbone is loaded.
         extractor = make_site_extractor(batch.source, None, self.backbone_options, FeatureCache())
         options = replace(self.fit_options, adapt=False) if _is_single_short_video(batch) else self.fit_options
         self.fitted = fit_site(batch.source, extractor, options, Feedback(pairs), use_times).matcher

@@ -11,7 +11,7 @@ import numpy as np
 from cmae_reid import tuning
 from cmae_reid.arrays import compute_sharp_area, find_small_images, sample_indices
 from cmae_reid.data.feedback import Constraints, Feedback
-from cmae_reid.data.samples import CameraFunction, Source, group_by_track, map_images, measure_areas
+from cmae_reid.data.samples import CameraFunction, Source, check_readable, group_by_track, map_images, measure_areas
 from cmae_reid.data.track_parts import cut_marked_tracks
 from cmae_reid.data.tracks import Tracks
 from cmae_reid.errors import InputError, format_option
@@ -122,11 +122,15 @@ def fit_site(
     return FitResult(matcher, seconds=model.seconds, epoch_seconds=epoch_seconds)
 
 
-def prepare_site(site: Source, feedback: Feedback) -> Source:
-    """Return the sorted samples, with their tracks cut where `feedback` says.
+def check_site(site: Source, feedback: Feedback) -> None:
+    """Raise an `InputError` for invalid tracks or feedback, or too few readable images. It needs no network."""
+    prepare_site(site, feedback)
+    if site.features is None:
+        check_readable(site, MIN_TRACKS, "readable images")
 
-    It reads no image, so a caller can use it to refuse invalid tracks or feedback before it loads a network.
-    """
+
+def prepare_site(site: Source, feedback: Feedback) -> Source:
+    """Return the sorted samples, with their tracks cut where `feedback` says."""
     site = replace(site, samples=cut_marked_tracks(site.samples, feedback)).sort_samples()
     tracks = Tracks.from_samples(site.samples)
     TrackLinker().check_tracks(tracks)
