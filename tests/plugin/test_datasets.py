@@ -1,9 +1,10 @@
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 import torchreid
 
 from cmae_reid import CMAEError
@@ -15,6 +16,14 @@ from cmae_reid_torchreid.loaders import get_original_path
 from cmae_reid_torchreid.training_samples import exclude_test_identities, select_training_samples
 
 pytestmark = pytest.mark.slow
+
+# A loader with workers leaves a SIGCHLD handler and a resource tracker in its process, so it gets a process of its own.
+SPAWNED_LOADER_SCRIPT = """
+import pathlib, pickle, numpy, torch
+queries = pickle.loads(pathlib.Path("queries.pickle").read_bytes())
+loader = torch.utils.data.DataLoader(queries, None, num_workers=1, multiprocessing_context="spawn")
+numpy.savez("images.npz", *(item["img"].numpy() for item in loader))
+"""
 
 
 def build_dataset(name, root, **options):
@@ -102,11 +111,13 @@ def test_dataset_with_many_cameras_matches_across_cameras(synthetic_root):
         assert {len(sample.read()) for sample in domain} == {height}
 
 
-def test_dataset_is_readable_in_spawned_workers(synthetic_root):
+def test_dataset_is_readable_in_spawned_workers(synthetic_root, tmp_path):
     queries = build_dataset("viper_mlr", synthetic_root, mode="query", transform=np.array)
-    loader = torch.utils.data.DataLoader(queries, None, num_workers=1, multiprocessing_context="spawn")
-    for index, item in enumerate(loader):
-        np.testing.assert_array_equal(item["img"], queries[index]["img"])
+    (tmp_path / "queries.pickle").write_bytes(pickle.dumps(queries))
+    subprocess.run([sys.executable, "-c", SPAWNED_LOADER_SCRIPT], cwd=tmp_path, check=True)
+    images = np.load(tmp_path / "images.npz").values()
+    for index, image in enumerate(images):
+        np.testing.assert_array_equal(image, queries[index]["img"])
     assert index == 35
 
 
