@@ -27,7 +27,7 @@ from cmae_reid.model.encoding import encode_source
 from cmae_reid.paths import get_cache_directory
 from cmae_reid.video.box_table import compute_iou
 from cmae_reid.video.store import VideoFiles
-from cmae_reid.workflows.video_site import VideoOptions, collect_samples, find_sources
+from cmae_reid.workflows.video_site import VideoOptions, collect_samples, find_sources, read_sources
 
 PETS = "PETS09-S2L1"
 DETECTOR = SHARED / "models" / "pedestrian-detection-adas-0002.xml"
@@ -79,7 +79,7 @@ def compute_idf1(videos: list[tuple[np.ndarray, np.ndarray]]) -> float:
 
 def link_videos(paths: list[Path], name: str) -> tuple[Path, object]:
     """Run `link` with its default detector and backbone in a new directory, which starts with the cached tracks."""
-    collect_samples(find_sources(paths), CACHE / name, OPTIONS)
+    collect_samples(read_sources(find_sources(paths), OPTIONS), CACHE / name)
     directory = Path(shutil.copytree(CACHE / name, SCRATCH / name))
     return directory, link(paths, directory, backbone=BACKBONES["omz-0277"], detector=DETECTOR, start=START_TIME)
 
@@ -133,7 +133,7 @@ def halves() -> None:
     def score_boxes(boxes: list[np.ndarray]) -> tuple[float, int]:
         return compute_idf1(list(zip(truths, boxes, strict=True))), len(np.unique(np.concatenate(boxes)[:, 1]))
 
-    site = collect_samples(find_sources(list(paths)), directory, OPTIONS).site
+    site = collect_samples(read_sources(find_sources(list(paths)), OPTIONS), directory).site
     tracks = Tracks.from_samples(site.samples)
 
     def score_people(people: np.ndarray) -> tuple[float, int]:
@@ -154,7 +154,9 @@ def halves() -> None:
 def fit_model(backbone: Path) -> Path:
     """Return a model that was fitted on another video."""
     if not (path := CACHE / f"{backbone.stem}.cmae").exists():
-        site = collect_samples(find_sources(get_video_path("TUD-Stadtmitte")), CACHE / "TUD-Stadtmitte", OPTIONS).site
+        site = collect_samples(
+            read_sources(find_sources(get_video_path("TUD-Stadtmitte")), OPTIONS), CACHE / "TUD-Stadtmitte"
+        ).site
         rows = [(sample.key, sample.camid, sample.track) for sample in site.samples]
         fit(
             site=dict(zip(("path", "camid", "track"), zip(*rows, strict=True), strict=True)),

@@ -33,6 +33,7 @@ from cmae_reid.workflows.video_site import (
     find_sources,
     load_backbone_early,
     open_site,
+    read_sources,
     refuse_video_options,
 )
 
@@ -151,14 +152,15 @@ def fit(
         if portable and backbone is None:
             raise InputError(f"{format_option('portable')} needs a backbone. Give {format_option('backbone')}.")
         marked_pairs, dim = Feedback.read(feedback), _get_site_dim(model)
+        site_input = read_sources(sources, video_options)
         if sources.videos:
             options = replace(options, scheduler=None)  # The crops are in a local temporary directory.
             backbone_options = backbone_options if backbone is None else load_backbone_early(backbone_options)
-        with open_site(sources, video_options) as source:
+        with open_site(site_input) as source:
             log.info(f"Site: {source.describe()}.")
             if source.features is not None:
                 _refuse_image_options(image_options)
-            check_site(source, marked_pairs)  # These checks raise before the backbone is loaded.
+            check_site(source, marked_pairs, refine_steps)  # These checks raise before the backbone is loaded.
             if source.features is None:
                 _check_scheduler(options.scheduler)
             site_extractor = make_site_extractor(source, [] if portable else descriptors, backbone_options)

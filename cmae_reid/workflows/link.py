@@ -36,6 +36,7 @@ from cmae_reid.workflows.video_site import (
     check_not_empty,
     collect_samples,
     find_sources,
+    read_sources,
 )
 
 if TYPE_CHECKING:
@@ -138,16 +139,17 @@ def link(
     fit_options = FitOptions(skip_unreadable=True, epochs=epochs, train_size=train_size)
 
     with closing(SiteWriter(None if out is None else Path(out), device)) as writer, ExitStack() as stack:
-        # 1. Check what can be checked before any video is tracked or any crop is encoded.
+        # 1. Check the input before any network is loaded, and the model before any video is tracked.
         writer.check_outputs(list_paths(*sources.paths, model, feedback))
         extra_feedback = writer.read_extra_feedback(feedback)
+        site_input = read_sources(sources, video_options, writer.directory, skips_empty=append)
         provider = create_matcher_provider(model, backbone_options, fit_options, sources, writer, append)
 
-        # 2. Read the sources. A run that is refused creates no directory, so the lock of a new one comes later.
+        # 2. Track the videos. A run that is refused creates no directory, so the lock of a new one comes later.
         if sources.videos or (writer.directory and writer.directory.exists()):
             stack.enter_context(writer.lock_site())
         directory = out or stack.enter_context(TemporaryDirectory())
-        collected = collect_samples(sources, directory, video_options, skips_empty=append)
+        collected = collect_samples(site_input, directory)
         if not append:
             check_not_empty(collected.site)
         if source is not None:

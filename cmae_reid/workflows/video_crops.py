@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+NO_READABLE_VIDEO_MESSAGE = "None of the videos could be read."
+
 
 @dataclass(frozen=True)
 class _PendingVideo:
@@ -47,6 +49,22 @@ class _PendingVideo:
     settings: str
 
 
+def check_videos(videos: Sequence[VideoInput], directory: Path | None) -> None:
+    """Raise an `InputError` if tracking is not installed, or if no video opens and `directory` has no earlier ones."""
+    if any(video.boxes is None for video in videos):
+        require_video_extra("Tracking")
+    if directory and VideoStore(directory).registry.videos:
+        return
+    failures = []
+    for video in videos:
+        try:
+            open_video(video.path, video.fps)
+            return
+        except (CorruptVideoError, ImageError) as error:
+            failures.append(error)
+    raise InputError(f"{NO_READABLE_VIDEO_MESSAGE} {failures[0]}")
+
+
 def crop_videos(
     videos: Sequence[VideoInput],
     directory: Path,
@@ -56,8 +74,6 @@ def crop_videos(
     device: str,
 ) -> tuple[list[Sample], list[str]]:
     """Return the crops of `videos`, which are kept in `directory`, and a message for each damaged video."""
-    if any(video.boxes is None for video in videos):
-        require_video_extra("Tracking")
     store, failures = VideoStore(directory), list[str]()
 
     # 1. Register the videos, and find those whose tracks are missing or out of date.
@@ -83,7 +99,7 @@ def crop_videos(
         elif tracked.settings != settings or not _has_all_crops(files, tracked):
             pending.append(_PendingVideo(record, files, replace(job, masks=tracked.masks), settings))
     if failures and not records:
-        raise InputError("None of the videos could be read.")
+        raise InputError(NO_READABLE_VIDEO_MESSAGE)
 
     # 2. Track and crop them. Each is saved as soon as it is complete.
     loaded_detector = None

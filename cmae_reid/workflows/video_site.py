@@ -65,6 +65,15 @@ class SiteSources:
 
 
 @dataclass(frozen=True)
+class SiteInput:
+    """Sources that have been read: the samples of those that are not videos, and the videos, which are not tracked."""
+
+    others: Source
+    videos: list[VideoInput]
+    options: VideoOptions
+
+
+@dataclass(frozen=True)
 class CollectedSamples:
     """The samples of all the sources, and a message for each damaged video."""
 
@@ -98,12 +107,16 @@ def load_backbone_early(options: BackboneOptions) -> BackboneOptions:
     return replace(options, source=backbone, pixels=None, input_size=None)
 
 
-def collect_samples(
-    sources: SiteSources, directory: StrPath, options: VideoOptions = VideoOptions(), skips_empty: bool = False
-) -> CollectedSamples:
-    """Return the samples of `sources`. Videos are tracked and cropped into `directory`, unless they were before.
+def read_sources(
+    sources: SiteSources,
+    options: VideoOptions = VideoOptions(),
+    directory: Path | None = None,
+    skips_empty: bool = False,
+) -> SiteInput:
+    """Read the crops or features of `sources`, and check its videos. It loads no network, and writes nothing.
 
     Args:
+        directory: The output directory, which may have the tracks of a video that can no longer be read.
         skips_empty: Whether a source without any sample is skipped, and not refused.
     """
     sites = []
@@ -111,22 +124,29 @@ def collect_samples(
         with suppress(EmptySourceError) if skips_empty else nullcontext():
             sites.append(_read_other_source(source, sources.layout))
     if not sources.videos:
-        if not sites:
-            return CollectedSamples(Source([]), [])
-        refuse_video_options(options)
-        return CollectedSamples(_merge_sites(sites), [])
-    from cmae_reid.workflows.video_crops import crop_videos  # It imports PyAV.
+        if sites:
+            refuse_video_options(options)
+        return SiteInput(_merge_sites(sites), [], options)
+    from cmae_reid.workflows.video_crops import check_videos  # It imports PyAV.
 
     if any(site.features is not None for site in sites):
         raise InputError("The sources mix videos with precomputed features. Give only one kind.")
     videos = _apply_start_time(sources.videos, to_timestamp(options.start))
     check_spellings((video.camid for video in videos), "camera")
+    check_videos(videos, directory)
+    return SiteInput(_merge_sites(sites), videos, options)
+
+
+def collect_samples(site_input: SiteInput, directory: StrPath) -> CollectedSamples:
+    """Return all the samples. Videos are tracked and cropped into `directory`, unless they were before."""
+    if not site_input.videos:
+        return CollectedSamples(site_input.others, [])
+    from cmae_reid.workflows.video_crops import crop_videos  # It imports PyAV.
+
+    options, other_samples = site_input.options, site_input.others.samples
     samples, failures = crop_videos(
-        videos, Path(directory), options.detector, options.stride, options.scheduler, options.device
+        site_input.videos, Path(directory), options.detector, options.stride, options.scheduler, options.device
     )
-    if not sites:
-        return CollectedSamples(Source(samples), failures)
-    other_samples = _merge_sites(sites).samples
     if shared := {(s.camid, s.track) for s in samples} & {(s.camid, s.track) for s in other_samples}:
         camid, track = min(shared)
         raise InputError(f"Camera {camid} has a track {track} in a video, and another among the crops. Rename one.")
@@ -134,10 +154,10 @@ def collect_samples(
 
 
 @contextmanager
-def open_site(sources: SiteSources, options: VideoOptions) -> Iterator[Source]:
-    """Yield the samples of `sources`, which must have some. Videos' crops are deleted after the block."""
+def open_site(site_input: SiteInput) -> Iterator[Source]:
+    """Yield the samples of `site_input`, which must have some. Videos' crops are deleted after the block."""
     with TemporaryDirectory() as directory:
-        site = collect_samples(sources, directory, options).site
+        site = collect_samples(site_input, directory).site
         check_not_empty(site)
         yield site
 
@@ -176,8 +196,8 @@ def _apply_start_time(videos: list[VideoInput], start_time: float | None) -> lis
 
 def _merge_sites(sites: list[Source]) -> Source:
     """Return the rows of `sites` as if one manifest listed them, so that a track may continue in another source."""
-    if len(sites) == 1:
-        return sites[0]
+    if len(sites) <= 1:
+        return sites[0] if sites else Source([])
     if len({(site.features is not None and site.features.shape[1], site.model_id) for site in sites}) > 1:
         raise InputError("The sources must all have images, or all have features of one width and one model.")
     samples = [sample for site in sites for sample in site.samples]

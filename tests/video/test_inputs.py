@@ -4,7 +4,7 @@ import pandas
 import pytest
 
 from cmae_reid import InputError
-from cmae_reid.workflows.video_site import collect_samples, find_sources
+from cmae_reid.workflows.video_site import collect_samples, find_sources, read_sources
 
 START = datetime(2024, 5, 1, 9, 30, tzinfo=UTC)
 
@@ -62,12 +62,12 @@ def test_bad_table_is_refused(tmp_path, rows, message):
     create_files(tmp_path, "a.mp4")
     (tmp_path / "videos.csv").write_text(f"video,camera,start\n{rows}\n")
     with pytest.raises(InputError, match=message):
-        collect_samples(find_sources(tmp_path / "videos.csv"), tmp_path / "out")
+        collect_samples(read_sources(find_sources(tmp_path / "videos.csv")), tmp_path / "out")
 
 
 def test_several_sources_of_features_are_merged(tmp_path):
     tables = [{"features": [[index, 1.0]], "camid": [camid], "track": ["7"]} for index, camid in enumerate("ab")]
-    site = collect_samples(find_sources(tables), tmp_path).site
+    site = collect_samples(read_sources(find_sources(tables)), tmp_path).site
     assert [sample.camid for sample in site.samples] == ["a", "b"] and site.features.tolist() == [[0, 1], [1, 1]]
     with pytest.raises(InputError, match="features of one width"):
-        collect_samples(find_sources([tables[0], tables[1] | {"features": [[1.0, 2, 3]]}]), tmp_path)
+        collect_samples(read_sources(find_sources([tables[0], tables[1] | {"features": [[1.0, 2, 3]]}])), tmp_path)

@@ -11,7 +11,7 @@ from cmae_reid import InputError, fit, link
 from cmae_reid.video import decoding
 from cmae_reid.video.rendering import get_person_colour
 from cmae_reid.workflows.video_outputs import erase_video_tracks, write_video_outputs
-from cmae_reid.workflows.video_site import VideoOptions, collect_samples, find_sources
+from cmae_reid.workflows.video_site import VideoOptions, collect_samples, find_sources, read_sources
 
 START = datetime(2024, 5, 1, 9, 30, tzinfo=UTC)
 PEOPLE = {"door": [1, 2, 3, 4, 5, 6], "hall": [6, 4, 2, 1, 3, 5]}
@@ -88,12 +88,12 @@ def test_each_video_is_decoded_once_and_then_reused(videos, detector, site_model
 
 
 def test_interrupted_link_continues(videos, detector, out, tmp_path):
-    expected = collect_samples(find_sources(videos), tmp_path / "expected").site
+    expected = collect_samples(read_sources(find_sources(videos)), tmp_path / "expected").site
     detector.call_count, detector.max_call_count = 0, 80
     with pytest.raises(KeyboardInterrupt):
-        collect_samples(find_sources(videos), out)
+        collect_samples(read_sources(find_sources(videos)), out)
     detector.call_count, detector.max_call_count = 0, np.inf
-    site = collect_samples(find_sources(videos), out).site
+    site = collect_samples(read_sources(find_sources(videos)), out).site
     assert detector.call_count < 36
     assert [sample.read().tobytes() for sample in site.samples] == [s.read().tobytes() for s in expected.samples]
 
@@ -110,9 +110,9 @@ def test_damaged_videos_are_reported_and_the_rest_is_linked(videos, detector, si
 
 
 def test_video_that_becomes_unreadable_keeps_its_tracks(videos, detector, out):
-    expected = collect_samples(find_sources(videos), out).site
+    expected = collect_samples(read_sources(find_sources(videos)), out).site
     (videos / "hall.mkv").write_bytes(b"Not a video")
-    collected = collect_samples(find_sources(videos), out)
+    collected = collect_samples(read_sources(find_sources(videos)), out)
     assert collected.site == expected and len(collected.failures) == 1
 
 
@@ -122,13 +122,13 @@ def test_start_is_from_the_table_then_the_option_then_the_metadata(film_people, 
     table = {"video": sorted(tmp_path.glob("*.mkv")), "start": ["2025-06-01T00:00:00Z", None, None]}
 
     def list_years(start):
-        samples = collect_samples(find_sources(table), out, VideoOptions(start=start)).site.samples
+        samples = collect_samples(read_sources(find_sources(table), VideoOptions(start=start)), out).site.samples
         return list({s.camid: s.time and datetime.fromtimestamp(s.time, UTC).year for s in samples}.values())
 
     assert list_years(None) == [2025, 2023, None]
     assert list_years(START) == [2025, 2024, 2024]
     with pytest.raises(InputError, match="cannot both begin"):
-        collect_samples(find_sources(table | {"camera": ["door"] * 3}), out, VideoOptions(start=START))
+        collect_samples(read_sources(find_sources(table | {"camera": ["door"] * 3}), VideoOptions(start=START)), out)
 
 
 def test_append_keeps_earlier_videos_and_expires_old_ones(videos, truth, detector, site_model, read_boxes, out):
@@ -179,7 +179,7 @@ def test_remove_person_erases_crops_boxes_and_pixels(videos, truth, detector, si
 
 
 def test_erasure_deletes_a_rendering_whose_original_is_gone(videos, detector, out):
-    names = list_track_names(collect_samples(find_sources(videos / "door.mkv"), out).site)
+    names = list_track_names(collect_samples(read_sources(find_sources(videos / "door.mkv")), out).site)
     numbers = {name: number for number, name in enumerate(names, 1)}
     write_video_outputs(out, numbers, render=True)
     (videos / "door.mkv").unlink()
@@ -192,14 +192,14 @@ def test_parts_are_numbered_and_erased_separately(videos, truth, detector, read_
     rows = truth["door"][np.isin(truth["door"][:, 1], [1, 4])]
     (videos / "door.txt").write_text("".join(f"{frame},7,{left},{top},24,64\n" for frame, _, left, top, *_ in rows))
     sources = find_sources({"video": [videos / "door.mkv"], "boxes": [videos / "door.txt"]})
-    samples = collect_samples(sources, out).site.samples
+    samples = collect_samples(read_sources(sources), out).site.samples
     first_count = sum(int(sample.key.rsplit("/")[-1][:6]) <= 16 for sample in samples)
     second_part = "door", f"7@{first_count + 1}"
     write_video_outputs(out, {("door", "7"): 1, second_part: 2})
     assert match_numbers(rows, read_boxes(out / "boxes" / "door.txt")) == {(1, 1), (4, 2)}
     for _ in range(2):
         erase_video_tracks(out, [("door", "7")], {second_part: 2})
-        site = collect_samples(sources, out).site
+        site = collect_samples(read_sources(sources), out).site
         assert list_track_names(site) == [second_part]
         assert sorted(map(str, out.rglob("*.png"))) == [sample.key for sample in samples[first_count:]]
         assert match_numbers(rows, read_boxes(out / "boxes" / "door.txt")) == {(4, 2)}
@@ -231,17 +231,19 @@ def test_wrong_options_are_refused_before_tracking(videos, detector, site_direct
     assert_refused("minimum probability", "link", videos, "--min-probability", 2, "--out", out)
     assert detector.call_count == 0
     with pytest.raises(InputError, match="goes with videos"):
-        collect_samples(find_sources(site_directory / "manifest.csv"), out, VideoOptions(stride=2))
+        collect_samples(read_sources(find_sources(site_directory / "manifest.csv"), VideoOptions(stride=2)), out)
 
 
 @pytest.mark.slow
 def test_dask_workers_take_whole_videos(videos, detector, out, tmp_path):
-    expected = collect_samples(find_sources(videos), tmp_path / "expected").site
+    expected = collect_samples(read_sources(find_sources(videos)), tmp_path / "expected").site
     detector.call_count = 0
     with LocalCluster(
         n_workers=1, threads_per_worker=2, processes=False, protocol="tcp", dashboard_address=None, host="127.0.0.1"
     ) as cluster:
-        site = collect_samples(find_sources(videos), out, VideoOptions(scheduler=cluster.scheduler_address)).site
+        site = collect_samples(
+            read_sources(find_sources(videos), VideoOptions(scheduler=cluster.scheduler_address)), out
+        ).site
     assert detector.call_count == 0  # The workers have their own copy of the detector.
     assert [sample.read().tobytes() for sample in site.samples] == [s.read().tobytes() for s in expected.samples]
 

@@ -122,11 +122,24 @@ def fit_site(
     return FitResult(matcher, seconds=model.seconds, epoch_seconds=epoch_seconds)
 
 
-def check_site(site: Source, feedback: Feedback) -> None:
-    """Raise an `InputError` for invalid tracks or feedback, or too few readable images. It needs no network."""
+def check_site(site: Source, feedback: Feedback, refine_steps: int = 0) -> None:
+    """Raise an `InputError` for invalid tracks or feedback, or too few usable images. It needs no network."""
     prepare_site(site, feedback)
-    if site.features is None:
-        check_readable(site, MIN_TRACKS, "readable images")
+    if site.features is not None:
+        return
+    check_readable(site, MIN_TRACKS, "readable images")
+    if refine_steps:  # A backbone's input size can only lower the sharp area, and so the number of small images.
+        areas = np.array([area for area in site.read_areas() if area])
+        _check_small_share(areas, float(np.quantile(areas, tuning.SHARP_QUANTILE)))
+
+
+def _check_small_share(areas: np.ndarray, sharp_area: float) -> None:
+    if (is_small := find_small_images(areas, sharp_area)).mean() < tuning.MIN_SIZE_SHARE:
+        raise InputError(
+            f"{format_option('refine_steps')} trains the adapters for small images, and this site gets none: "
+            f"{is_small.sum():,} of {len(areas):,} images have at most {sharp_area / tuning.SMALL_AREA_RATIO:,.0f} "
+            f"pixels, and adapters need {tuning.MIN_SIZE_SHARE:.0%}. Omit it."
+        )
 
 
 def prepare_site(site: Source, feedback: Feedback) -> Source:
@@ -249,17 +262,13 @@ def _adapt_backbone(
     from cmae_reid.model.site.camera_statistics import fit_camera_adapters  # It imports OpenVINO.
 
     sharp_area = compute_sharp_area(areas, extractor.backbone.size)
+    if options.refine_steps:
+        _check_small_share(areas, sharp_area)
     is_small = find_small_images(areas, sharp_area)
     if is_small.mean() >= tuning.MIN_SIZE_SHARE:
         sharp, small = site.subset(np.flatnonzero(~is_small)), site.subset(np.flatnonzero(is_small))
         images = TrainingImages(sharp, small, areas[~is_small], areas[is_small])
         extractor = fit_adapters(extractor, images, build_bridge(images), options.refine_steps)
-    elif options.refine_steps:
-        raise InputError(
-            f"{format_option('refine_steps')} trains the adapters for small images, and this site gets none: "
-            f"{is_small.sum():,} of {len(areas):,} images have at most {sharp_area / tuning.SMALL_AREA_RATIO:,.0f} "
-            f"pixels, and adapters need {tuning.MIN_SIZE_SHARE:.0%}. Omit it."
-        )
     assert extractor.backbone
     max_adapted_area = max((adapter_set.limit for adapter_set in extractor.backbone.sets), default=0)
     rows = np.flatnonzero(areas > max_adapted_area)
