@@ -39,7 +39,7 @@ from cmae_reid_torchreid.checkpoints import read_checkpoint
 
 EPOCHS = int(os.environ.get("EPOCHS", 8))
 MODEL_PATH = get_cache_directory() / "benchmarks" / f"Market-1501, {EPOCHS} epochs.cmae"
-TIMED_IMAGE_COUNT, TIMED_ROUND_COUNT = 128, 5
+TIMED_IMAGE_COUNT, TIMED_ROUND_COUNT = 1024, 3
 STOCK_TEST_SCRIPT = """
 import sys, torchreid
 root, checkpoint, height, width, directory = sys.argv[1:]
@@ -84,7 +84,7 @@ def save_original_checkpoint() -> Path:
 
 
 def speed() -> None:
-    """Images a second of processor time, from files to codes or embeddings."""
+    """Images a second of wall time, from files. Processor time would include torch's idle, spinning threads."""
     matcher, samples = Matcher.load(MODEL_PATH, "cpu"), load_market_site()["query"][:TIMED_IMAGE_COUNT]
     peer = torchreid.utils.FeatureExtractor("osnet_x0_25", str(save_original_checkpoint()), device="cpu", verbose=False)
 
@@ -94,7 +94,7 @@ def speed() -> None:
 
     jobs = [partial(matcher.encode_probe, samples), *(partial(run_peer, size) for size in (8, 16, 32))]
     # The jobs alternate, so that a change in the machine's load affects them alike.
-    seconds = [[measure_seconds(job, 1, time.process_time) for job in jobs] for _ in range(TIMED_ROUND_COUNT)]
+    seconds = [[measure_seconds(job, 1) for job in jobs] for _ in range(TIMED_ROUND_COUNT)]
     own, *others = len(samples) / np.min(seconds, axis=0)
     print_header("Images a second", "`Matcher`", "`FeatureExtractor`, at its best batch size", "Ratio")
     print_row("", own, max(others), own / max(others))
@@ -162,8 +162,8 @@ def compare_with_closed_form(
     """Print the scores of both models that a fit compares, and which of them it keeps."""
     models, fit_closed_form = [], site_fit._fit_closed_form
 
-    def record_model(*arguments: object) -> site_fit.SiteModel:
-        models.append(fit_closed_form(*arguments))
+    def record_model(*arguments: object, **options: object) -> site_fit.SiteModel:
+        models.append(fit_closed_form(*arguments, **options))
         return models[-1]
 
     with patch.object(site_fit, "_fit_closed_form", record_model):

@@ -177,6 +177,8 @@ MIN_EMBEDDING_WEIGHT, MAX_EMBEDDING_WEIGHT = 0.45, 3.0  # A lower weight lengthe
 # Backbones that were trained on other sites scored below the first mAP.
 AGREEMENT_MAPS, AGREEMENT_WEIGHT = (0.85, 0.98), 2.5
 SITE_FLATTENING = 0.1  # Each direction is divided by this power of its variance, which separates similar people.
+# Training moves similar people together along a few directions. At SITE_FLATTENING, the linker merges them.
+TRAINED_FLATTENING = 0.5
 SITE_HUBNESS = 0.4
 
 # Transit times.

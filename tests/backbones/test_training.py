@@ -143,9 +143,9 @@ def test_proxy_loss_equals_its_definition():
     linked_weights, single_weights = np.exp((codes @ proxies.T).numpy() / TEMPERATURE).reshape(2, 2, 4)
     expected = 0
     for weights in linked_weights:
-        expected -= np.log(weights[1] / weights[1:].sum()) + 0.5 * np.log(weights[0] / weights[[0, 2]].sum())
+        expected -= np.log(weights[1] / weights[1:].sum())
     for weights in single_weights:
-        expected -= np.log(weights[3] / weights.sum()) + 0.5 * np.log(weights[3] / weights[[1, 3]].sum())
+        expected -= np.log(weights[3] / weights.sum())
     assert compute_proxy_loss(codes, torch.tensor([0, 3]), proxies, views).item() == pytest.approx(expected / 4, 1e-4)
 
 
@@ -188,18 +188,18 @@ def test_fit_saves_trained_backbone_with_size_adapters(
     site_directory, monkeypatch, tmp_path, caplog, snapshot_directory
 ):
     monkeypatch.setattr(site_fit, "compare_models", lambda *_: Comparison(0.5, 0.9, 0.01, 7))
-    backbone, flattenings = create_backbone((256, 96)), []
+    backbone, trained_flags = create_backbone((256, 96)), []
 
-    def record_flattening(*arguments):
-        flattenings.append(arguments[-1])
+    def record_flag(*arguments):
+        trained_flags.append(arguments[-1])
         return fit_site_encoders(*arguments)
 
-    monkeypatch.setattr(site_fit, "fit_site_encoders", record_flattening)
+    monkeypatch.setattr(site_fit, "fit_site_encoders", record_flag)
     with caplog.at_level(logging.INFO, "cmae_reid"):
         fit(site=site_directory / "manifest.csv", backbone=backbone, epochs=1, out=tmp_path / "site.cmae")
     trained = Matcher.load(tmp_path / "site.cmae").extractor.backbone
     assert trained.size == (128, 48) and trained.sets
-    assert flattenings == [tuning.SITE_FLATTENING, site_fit.TRAINED_FLATTENING]
+    assert trained_flags == [False, True]
     assert "Epoch 1 of 1" in caplog.text and not list(snapshot_directory.iterdir())
 
 
@@ -208,11 +208,19 @@ def test_flattening_spreads_site_codes_over_more_directions():
     features = rng.normal(size=(300, 32))[people] * np.geomspace(8, 1, 32) + rng.normal(size=(900, 32))
     tracks = Tracks.from_samples([Sample(str(row), None, "door", str(person)) for row, person in enumerate(people)])
     largest_shares = []
-    for flattening in (tuning.SITE_FLATTENING, site_fit.TRAINED_FLATTENING):
-        encoders = fit_site_encoders(features.astype(np.float32), [32], tracks, flattening=flattening).encoders
+    for is_trained in (False, True):
+        encoders = fit_site_encoders(features.astype(np.float32), [32], tracks, is_trained=is_trained).encoders
         variances = np.var((features - features.mean(axis=0)) @ encoders.projection, axis=0)
         largest_shares.append(variances.max() / variances.sum())
     assert largest_shares[1] < 0.8 * largest_shares[0]
+
+
+def test_embedding_gets_no_weight_for_ranking_people_that_it_was_trained_on():
+    rng, people, cameras = np.random.default_rng(0), np.arange(9000) // 30, np.arange(9000) // 15 % 2
+    features = (rng.normal(size=(300, 32))[people] + 0.1 * rng.normal(size=(9000, 32))).astype(np.float32)
+    samples = [Sample(str(row), str(people[row]), str(cameras[row]), str(people[row])) for row in range(9000)]
+    fits = [fit_site_encoders(features, [32], Tracks.from_samples(samples), is_trained=flag) for flag in (False, True)]
+    assert [fitted.encoders.embedding_weight for fitted in fits] == [tuning.AGREEMENT_WEIGHT, 0]
 
 
 def test_fit_keeps_closed_form_if_training_is_harmful(backbone, source, monkeypatch, caplog):

@@ -34,8 +34,6 @@ from cmae_reid.model.site.training_filter import create_training_filter
 log = logging.getLogger(__name__)
 
 MIN_TRACKS = 2
-# Training moves similar people together along a few directions. At tuning.SITE_FLATTENING, the linker merges them.
-TRAINED_FLATTENING = 0.5
 
 
 @dataclass(frozen=True)
@@ -156,9 +154,7 @@ def _check_track_count(tracks: Tracks) -> None:
         raise InputError(f"The site has {len(tracks)} track(s) or untracked images. Give at least {MIN_TRACKS}.")
 
 
-def _fit_closed_form(
-    inputs: SiteInputs, extractor: Extractor | None, flattening: float = tuning.SITE_FLATTENING
-) -> SiteModel:
+def _fit_closed_form(inputs: SiteInputs, extractor: Extractor | None, is_trained: bool = False) -> SiteModel:
     site, tracks, features = inputs.site, inputs.tracks, inputs.site.features
     if extractor:
         # 1. Adapt the backbone to small images, and 2. to each camera.
@@ -176,7 +172,7 @@ def _fit_closed_form(
     blocks = extractor.blocks if extractor else [features.shape[1]]
     has_embedding = extractor is None or extractor.backbone is not None
     fit = fit_site_encoders(
-        features, blocks, tracks, inputs.constraints, inputs.use_times, has_embedding, inputs.dim, flattening
+        features, blocks, tracks, inputs.constraints, inputs.use_times, has_embedding, inputs.dim, is_trained
     )
     return SiteModel(extractor, features, fit, time.perf_counter() - start_time)
 
@@ -208,7 +204,7 @@ def _fit_with_training(inputs: SiteInputs, extractor: Extractor) -> SiteModel:
     # 2. Train on the others, and 3. fit the closed form again, with adapters for the new weights.
     training_site = TrainingSite(tracks, inputs.constraints, inputs.use_times, people, is_held_out)
     trained_backbone, snapshot_path = train_backbone(resized, inputs.site, training_site, options)
-    trained = _fit_closed_form(inputs, extractor.with_backbone(trained_backbone), TRAINED_FLATTENING)
+    trained = _fit_closed_form(inputs, extractor.with_backbone(trained_backbone), is_trained=True)
 
     # 4. Compare the two models.
     result = compare_models(

@@ -59,7 +59,7 @@ def fit_site_encoders(
     use_times: bool = True,
     has_embedding: bool = True,
     max_dim: int | None = None,
-    flattening: float = tuning.SITE_FLATTENING,
+    is_trained: bool = False,
 ) -> SiteFit:
     """Fit on (samples, width) features.
 
@@ -67,7 +67,7 @@ def fit_site_encoders(
         blocks: The widths of the parts of a row.
         has_embedding: Whether the first block is a trained network's embedding, which a small site's codes include.
         max_dim: The maximum number of learnt values in a code.
-        flattening: That of `solver.fit_whitening`.
+        is_trained: Whether the network was trained on these samples and their links.
     """
     cameras, dim = tracks.sample_cameras, max_dim or tuning.SITE_DIM
     with track_progress("Fitting the site's encoders", tuning.SITE_ITERATIONS + 2) as advance:
@@ -81,7 +81,9 @@ def fit_site_encoders(
         # 2. Whiten within the current identities, and 3. link the tracks. The two steps alternate.
         people, linker = groups[tracks.sample_tracks], TrackLinker(MIN_TRUSTED_PROBABILITY, use_times)
         for _ in range(tuning.SITE_ITERATIONS):
-            whitening = solver.fit_whitening(reduced.rows, reduced.total_scatter, people, dim, flattening)
+            whitening = solver.fit_whitening(
+                reduced.rows, reduced.total_scatter, people, dim, _get_flattening(is_trained)
+            )
             codes = l2_normalise(reduced.rows @ whitening)
             if has_embedding and (weight := compute_embedding_weight(people)):
                 codes = np.hstack([codes, weight * reduced.embeddings])
@@ -91,12 +93,16 @@ def fit_site_encoders(
 
         # 4. Fit the encoders that are saved, and 5. penalise hubs.
         balance = replace(balance, people=track_people)
-        encoders = fit_linked_encoders(features, blocks, tracks, balance, has_embedding, dim, flattening)
+        encoders = fit_linked_encoders(features, blocks, tracks, balance, has_embedding, dim, is_trained)
         advance(1)
     cohort = create_cohort(encoders, features, balance)
     if len(cohort) >= tuning.MIN_HUB_PROBES:
         encoders = replace(encoders, hubness=Hubness(tuning.SITE_HUBNESS, cohort))
     return SiteFit(encoders, track_people, fit_transit_times(track_people, tracks) if use_times else None, cohort)
+
+
+def _get_flattening(is_trained: bool) -> float:
+    return tuning.TRAINED_FLATTENING if is_trained else tuning.SITE_FLATTENING
 
 
 def find_trusted_people(linker: TrackLinker, means: np.ndarray, tracks: Tracks, constraints: Constraints) -> np.ndarray:
@@ -133,13 +139,16 @@ def fit_linked_encoders(
     balance: PersonBalance,
     has_embedding: bool,
     dim: int,
-    flattening: float = tuning.SITE_FLATTENING,
+    is_trained: bool = False,
 ) -> SiteEncoders:
     """Return encoders fitted on the people in `balance`. No person dominates any of their arrays."""
     people, cameras = balance.people[tracks.sample_tracks], tracks.sample_cameras
 
-    # 1. An embedding that already ranks the linked people well gets more weight and less centring.
-    agreement = compute_agreement(features[:, : blocks[0]], people, cameras) if has_embedding else 0.0
+    # 1. An embedding that already ranks the linked people well gets more weight and less centring. That shows
+    # nothing if it was trained on those links, which it then ranks far better than it does other people.
+    agreement = 0.0
+    if has_embedding and not is_trained:
+        agreement = compute_agreement(features[:, : blocks[0]], people, cameras)
     weight = max(compute_embedding_weight(people), agreement * tuning.AGREEMENT_WEIGHT) if has_embedding else 0.0
     means = solver.compute_camera_means(tracks.compute_means(features), balance)
     means[:, : blocks[0]] *= 1 - agreement
@@ -149,7 +158,9 @@ def fit_linked_encoders(
     rows = np.flatnonzero(balance.select_samples(by_camera=False))
     if len(rows):
         reduced = ReducedFeatures.from_features(features[rows], normaliser, cameras[rows])
-        whitening = solver.fit_whitening(reduced.rows, reduced.total_scatter, people[rows], dim, flattening)
+        whitening = solver.fit_whitening(
+            reduced.rows, reduced.total_scatter, people[rows], dim, _get_flattening(is_trained)
+        )
         projection, codes = reduced.basis @ whitening, l2_normalise(reduced.rows @ whitening)
     else:
         projection = solver.create_random_projection(features.shape[1], dim)

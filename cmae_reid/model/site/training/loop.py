@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 RELINK_SHARES = 0.15, 0.5  # Of the steps.
 SNAPSHOT_INTERVAL_SECONDS = 30
 MAX_SNAPSHOT_AGE_SECONDS = 7 * 24 * 3600
-SNAPSHOT_VERSION = 2  # Increase it with any change to the recipe.
+SNAPSHOT_VERSION = 3  # Increase it with any change to the recipe.
 
 
 @torch.inference_mode(False)

@@ -1,6 +1,6 @@
 """The loss: a softmax over proxies, with one proxy for each person on each camera.
 
-The proxies and the two terms follow CAP, "Camera-aware Proxies for Unsupervised Person Re-ID" (AAAI 2021).
+The proxies follow CAP, "Camera-aware Proxies for Unsupervised Person Re-ID" (AAAI 2021).
 """
 
 import torch
@@ -9,7 +9,6 @@ from torch.nn import functional
 from cmae_reid.model.site.training.batches import IMAGES_PER_VIEW, Views
 
 TEMPERATURE = 0.07
-INTRA_CAMERA_WEIGHT = 0.5
 PROXY_UPDATE_RATE = 0.8
 
 
@@ -26,15 +25,12 @@ def compute_proxy_loss(codes: torch.Tensor, targets: torch.Tensor, proxies: torc
     is_same_person, is_same_camera = people[targets, None] == people, cameras[targets, None] == cameras
     logits = codes @ proxies.T / TEMPERATURE
 
-    # The first term pulls a code towards its person's other views. Its own counts only if there is no other.
+    # A code is pulled towards its person's other views. Its own counts only if there is no other.
     is_excluded = is_same_person & is_same_camera & (is_same_person.sum(dim=1, keepdim=True) > 1)
     is_positive = is_same_person & ~is_excluded
     log_probabilities = logits.masked_fill(is_excluded, -torch.inf).log_softmax(dim=1)
-    inter_camera = -log_probabilities.where(is_positive, 0).sum(dim=1) / is_positive.sum(dim=1)
-
-    # The second needs no link between cameras.
-    intra_camera = functional.cross_entropy(logits.masked_fill(~is_same_camera, -torch.inf), targets)
-    return inter_camera.mean() + INTRA_CAMERA_WEIGHT * intra_camera
+    losses = -log_probabilities.where(is_positive, 0).sum(dim=1) / is_positive.sum(dim=1)
+    return losses.mean()
 
 
 @torch.no_grad()

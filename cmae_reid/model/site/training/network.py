@@ -90,7 +90,9 @@ class TrainableNetwork:
             stripe_blocks.append(means / (means.abs() + ROOT_EPSILON).sqrt())
             return values
 
-        inputs = self._network.normalise_pixels(torch.from_numpy(images).to(self.device).permute(0, 3, 1, 2))
+        # Normalisation is three times as fast on planar channels, and the convolutions are faster on interleaved ones.
+        pixels = torch.from_numpy(images).to(self.device).permute(0, 3, 1, 2).contiguous()
+        inputs = self._network.normalise_pixels(pixels).contiguous(memory_format=torch.channels_last)
         (embeddings,) = self._network.run_module(inputs, pool_stripes, list(self._grids))
         return torch.cat([embeddings.flatten(1), *stripe_blocks], dim=1)
 

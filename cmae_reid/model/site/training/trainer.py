@@ -18,7 +18,7 @@ from cmae_reid.estimator.linalg import compute_second_moment
 from cmae_reid.linking.linker import TrackLinker
 from cmae_reid.model.site import solver
 from cmae_reid.model.site.self_training import MIN_TRUSTED_PROBABILITY, find_trusted_people
-from cmae_reid.model.site.training.batches import BATCH_SIZE, IMAGES_PER_VIEW, ImageFile, Views, augment_images
+from cmae_reid.model.site.training.batches import BATCH_SIZE, ImageFile, Views, augment_images
 from cmae_reid.model.site.training.loss import compute_proxy_loss, update_proxies
 from cmae_reid.model.site.training.network import TrainableNetwork
 
@@ -27,7 +27,6 @@ FULL_RATE_FAN_IN = 150  # Adam changes a layer's output in proportion to its fan
 RATE_WITHOUT_BATCH_NORM = 0.05  # Relative. Nothing renormalises such a network's activations after a large step.
 PROJECTION_RATE, PROJECTION_DEVIATION = 0.3 * LEARNING_RATE, 0.02
 EMBEDDING_LOSS_WEIGHT = 0.3
-CAMERA_MEAN_DECAY = 0.9
 LINKED_IMAGES_PER_TRACK = 4
 BATCH_NORM_BATCH_COUNT = 8
 
@@ -61,10 +60,7 @@ class Trainer:
         self.people, self.proxies = site.people, list[torch.Tensor]()
         self._cameras = site.tracks.sample_cameras
         self._is_trained = ~site.is_held_out[site.tracks.sample_tracks]
-        width, camera_count = sum(network.blocks), len(site.tracks.camera_names)
-        self.projection = torch.zeros((width, tuning.SITE_DIM), device=network.device, requires_grad=True)
-        self._camera_sums = torch.zeros((camera_count, width), device=network.device)
-        self._camera_counts = torch.zeros((camera_count, 1), device=network.device)
+        self.projection = torch.zeros((sum(network.blocks), tuning.SITE_DIM), device=network.device, requires_grad=True)
 
         rate = LEARNING_RATE * (1 if network.batch_norms else RATE_WITHOUT_BATCH_NORM)
         by_rate = {PROJECTION_RATE: [self.projection]}
@@ -109,8 +105,6 @@ class Trainer:
         features = self.network.extract_features(augment_images(self.images.read_images(rows), rng))
         features = features - features.mean(dim=0)
         embeddings = functional.normalize(features[:, : self.network.blocks[0]])
-        if len(np.unique(self._cameras[rows])) > 1:
-            features = self._subtract_camera_means(features, self._cameras[rows])
         codes = functional.normalize(self._normalise_blocks(features) @ self.projection)
 
         targets = torch.as_tensor(views, device=self.network.device)
@@ -147,7 +141,6 @@ class Trainer:
             "projection": self.projection.detach(),
             "people": torch.tensor(self.people),
             "proxies": self.proxies,
-            "camera_means": [self._camera_sums, self._camera_counts],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -155,19 +148,11 @@ class Trainer:
         self._optimiser.load_state_dict(state["optimiser"])
         self.projection.data.copy_(state["projection"])
         self.people, self.proxies = state["people"].numpy(force=True), state["proxies"]
-        self._camera_sums, self._camera_counts = state["camera_means"]
         self._views = self._group_views(np.arange(len(self._cameras)))
 
     def _normalise_blocks(self, features: torch.Tensor) -> torch.Tensor:
         blocks = [functional.normalize(block) for block in features.split(self.network.blocks, dim=1)]
         return torch.cat(blocks, dim=1) / math.sqrt(len(blocks))
-
-    def _subtract_camera_means(self, features: torch.Tensor, cameras: np.ndarray) -> torch.Tensor:
-        """Subtract running means, as a mixed batch has too few images of each camera. They are shrunk towards 0."""
-        members = functional.one_hot(torch.as_tensor(cameras), len(self._camera_sums)).to(features)
-        self._camera_sums = CAMERA_MEAN_DECAY * self._camera_sums + members.T @ features.detach()
-        self._camera_counts = CAMERA_MEAN_DECAY * self._camera_counts + members.sum(dim=0)[:, None]
-        return features - members @ (self._camera_sums / (self._camera_counts + 2 * IMAGES_PER_VIEW))
 
     def _group_views(self, rows: np.ndarray) -> Views:
         """Return the views of those of the samples `rows` that are not held out, as indices into `rows`."""
