@@ -14,7 +14,7 @@ from common import BACKBONES, COMMAND, SCRATCH, SEEDS, main, print_header, print
 from market_site import START_TIME, hide_people, write_manifest
 from scipy.cluster.hierarchy import fcluster, linkage
 from simulated_sites import DAY_SECONDS, select_sparse_tracks
-from site_features import LabelledFeatures, extract_features, load_market_features, load_small_sites
+from site_features import LabelledFeatures, extract_features, load_market, load_small_sites
 from video_site import compute_idf1, crop_videos
 
 from cmae_reid import TrackLinker
@@ -25,7 +25,6 @@ from cmae_reid.linking.assignments import PersonCount
 from cmae_reid.linking.metrics import find_right_assignments, score_links
 from cmae_reid.linking.transit_times import TransitTimes
 from cmae_reid.model.site.fit import fit_site
-from cmae_reid.model.site.self_training import fit_site_encoders
 from cmae_reid.workflows.evaluate_people import evaluate_people
 from cmae_reid.workflows.link import link
 
@@ -89,10 +88,8 @@ def draw_rows(samples: Sequence[Sample], person_count: int, share: float) -> Ite
 @cache
 def encode_market() -> tuple[LabelledFeatures, np.ndarray, TransitTimes | None]:
     """Return the labelled test images, their codes under the site model of the training images, and its table."""
-    train, test = load_market_features("train"), load_market_features("test")
-    test = test.select_rows(np.flatnonzero([sample.pid is not None for sample in test.samples]))
-    fit = fit_site_encoders(train.features, train.blocks, Tracks.from_samples(hide_people(train.samples)))
-    return test, test.compute_codes(fit.encoders), fit.transit_times
+    test, matcher = load_market()
+    return test, test.compute_codes(matcher.encoders), matcher.transit_times
 
 
 def link_market(person_count: int, share: float, **parameters: object) -> list[Outcome]:
