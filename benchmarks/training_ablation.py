@@ -44,11 +44,6 @@ class Variant:
     use_times: bool = True
 
 
-def patch_batch_kind(single_camera: bool) -> AbstractContextManager:
-    draw_batch = batches.Views.draw_batch
-    return patch.object(batches.Views, "draw_batch", lambda views, rng, *_, **__: draw_batch(views, rng, single_camera))
-
-
 def create_random_whitening(rows: np.ndarray, _: np.ndarray, __: np.ndarray, dim: int) -> np.ndarray:
     return solver.create_random_projection(rows.shape[1], dim)
 
@@ -64,8 +59,6 @@ VARIANTS = {
     "erasing": Variant("No erasing", patch.object(batches, "ERASE_PROBABILITY", 0)),
     "stripes": Variant("No stripes in the loss", stripes=0),
     "embedding_loss": Variant("No loss on the plain embedding", patch.object(trainer, "EMBEDDING_LOSS_WEIGHT", 0)),
-    "camera_batches": Variant("No batches from one camera", patch_batch_kind(single_camera=False)),
-    "mixed_batches": Variant("No batches from all cameras", patch_batch_kind(single_camera=True)),
     "seed_2": Variant("Seed 2", seed=2),
     "untimed": Variant("The recipe, without times", use_times=False),
 }

@@ -15,7 +15,6 @@ from cmae_reid.refinement import flip_and_shift
 from cmae_reid.serialization.atomic_write import translate_write_errors
 
 BATCH_SIZE, IMAGES_PER_VIEW = 64, 2
-MIN_CAMERA_VIEWS = 8  # The statistics of a batch with fewer would encode identity.
 MAX_SHIFT = 0.06  # Of the height and of the width.
 ERASE_PROBABILITY, ERASED_HEIGHTS, ERASED_WIDTHS, ERASED_VALUE = 0.25, (0.15, 0.5), (0.3, 0.9), 115
 
@@ -73,15 +72,12 @@ class Views:
         view_rows = np.split(rows[np.argsort(views, kind="stable")], np.cumsum(counts)[:-1])
         return cls(pairs[:, 0], pairs[:, 1], view_rows)
 
-    def draw_batch(self, rng: np.random.Generator, single_camera: bool) -> tuple[np.ndarray, np.ndarray]:
+    def draw_batch(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Return IMAGES_PER_VIEW consecutive samples for each of some distinct views, and those views.
 
         Views are drawn uniformly, so a long track has no more weight than a short one.
         """
-        candidates = np.flatnonzero(self.cameras == rng.choice(self.cameras))
-        if not single_camera or len(candidates) < MIN_CAMERA_VIEWS:
-            candidates = np.arange(len(self.cameras))
-        views = rng.choice(candidates, min(len(candidates), BATCH_SIZE // IMAGES_PER_VIEW), replace=False)
+        views = rng.choice(len(self.rows), min(len(self.rows), BATCH_SIZE // IMAGES_PER_VIEW), replace=False)
         return np.concatenate([np.resize(rng.permutation(self.rows[view]), IMAGES_PER_VIEW) for view in views]), views
 
 

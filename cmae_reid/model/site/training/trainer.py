@@ -26,7 +26,7 @@ LEARNING_RATE, WEIGHT_DECAY, WARMUP_SHARE = 3e-3, 0.05, 0.1
 FULL_RATE_FAN_IN = 150  # Adam changes a layer's output in proportion to its fan-in, so wider layers get a lower rate.
 RATE_WITHOUT_BATCH_NORM = 0.05  # Relative. Nothing renormalises such a network's activations after a large step.
 PROJECTION_RATE, PROJECTION_DEVIATION = 0.3 * LEARNING_RATE, 0.02
-EMBEDDING_LOSS_WEIGHT = 0.3
+EMBEDDING_LOSS_WEIGHT = 1.0  # Of the loss on the plain embedding, which a checkpoint exports.
 LINKED_IMAGES_PER_TRACK = 4
 BATCH_NORM_BATCH_COUNT = 8
 
@@ -94,14 +94,9 @@ class Trainer:
         self._reset_proxies(rows, features)
 
     def run_step(self, step: int, step_count: int) -> float:
-        """Take one gradient step, and return its loss. Raise an `InputError` if that is not finite.
-
-        Batches alternate. In one from a single camera, batch normalisation removes that camera's bias, as the camera
-        adapters later do. One from all cameras makes the plain embedding, which a checkpoint exports, comparable
-        across them.
-        """
-        rng, single_camera = np.random.default_rng([self.seed, step]), step % 2 == 0
-        rows, views = self._views.draw_batch(rng, single_camera)
+        """Take one gradient step, and return its loss. Raise an `InputError` if that is not finite."""
+        rng = np.random.default_rng([self.seed, step])
+        rows, views = self._views.draw_batch(rng)
         features = self.network.extract_features(augment_images(self.images.read_images(rows), rng))
         features = features - features.mean(dim=0)
         embeddings = functional.normalize(features[:, : self.network.blocks[0]])
@@ -131,7 +126,7 @@ class Trainer:
     def estimate_batch_norms(self) -> None:
         """Set the running statistics to those of the whole site's unaugmented images."""
         rng = np.random.default_rng(self.seed)
-        batches = (self._views.draw_batch(rng, single_camera=False)[0] for _ in range(BATCH_NORM_BATCH_COUNT))
+        batches = (self._views.draw_batch(rng)[0] for _ in range(BATCH_NORM_BATCH_COUNT))
         self.network.estimate_batch_norms(map(self.images.read_images, batches))
 
     def state_dict(self) -> dict[str, Any]:
