@@ -151,7 +151,7 @@ VIDEO_JOBS: dict[str, Job] = {
 }
 
 
-def crops() -> None:
+def report_crops() -> None:
     print_timings(partial(time_jobs, CROP_JOBS))
 
 
@@ -165,7 +165,7 @@ def time_fits(factor: int) -> Timings:
     return timings
 
 
-def fits() -> None:
+def report_fits() -> None:
     print_timings(time_fits)
 
 
@@ -175,7 +175,7 @@ def write_videos(factor: int) -> None:
     Path("videos.csv").write_text("video,camera,start,boxes\n" + "".join(rows))
 
 
-def videos() -> None:
+def report_videos() -> None:
     """Three videos of drawn people, with their boxes. `track` and `crop` take the sharp one."""
     print_timings(lambda factor: time_jobs(VIDEO_JOBS, factor, partial(write_videos, factor)))
 
@@ -240,7 +240,7 @@ def time_requests(factor: int) -> Timings:
     return timings
 
 
-def requests() -> None:
+def report_requests() -> None:
     """The median of REQUEST_COUNT calls on an output directory of `link`."""
     print_timings(time_requests)
 
@@ -249,4 +249,4 @@ if __name__ == "__main__":
     os.environ["CMAE_REID_CACHE"] = str(SCRATCH / "cache")
     with chdir(create_workspace(1)):  # The first run imports, compiles and converts.
         link("batch.csv", "people", backbone="osnet.pth")
-    main(crops, fits, videos, requests)
+    main(report_crops, report_fits, report_videos, report_requests)
